@@ -1,0 +1,1 @@
+"""Programs that a backend starts. Installed as `jobsdk.entrypoints`."""

@@ -1,0 +1,23 @@
+"""The program that a job runs. It reads and writes under /opt/ml, or under $JOBSDK_ROOT."""
+
+import os
+
+from jobsdk.runtime import caches, outcome
+from jobsdk.runtime.layout import Layout
+
+
+def main(layout: Layout) -> None:
+    os.environ.update(caches.cache_variables(os.environ))
+    os.makedirs(os.environ["TMPDIR"], exist_ok=True)
+    # Only now, because the libraries read those variables as they are imported.
+    from jobsdk.runtime import phases
+
+    work = phases.preflight(layout)
+    phases.fetch(work)
+    phases.prepare(work)
+    phases.train(work)
+    phases.export(work)
+
+
+if __name__ == "__main__":
+    outcome.run_job(main)

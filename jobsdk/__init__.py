@@ -1,0 +1,53 @@
+"""Name a model and a data file, and get a fine-tuned model back.
+
+run = jobsdk.launch(model="HuggingFaceTB/SmolLM2-135M-Instruct", data="chat.jsonl")
+run.wait()
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from jobsdk.errors import InputError, JobsdkError, RunFailed
+
+if TYPE_CHECKING:
+    from jobsdk.data.preparation import prepare
+    from jobsdk.data.store import open_store
+    from jobsdk.job import Job
+    from jobsdk.run import Run, attach, launch, list_runs
+    from jobsdk.status import Status
+
+__all__ = [
+    "InputError",
+    "Job",
+    "JobsdkError",
+    "Run",
+    "RunFailed",
+    "Status",
+    "attach",
+    "launch",
+    "list_runs",
+    "open_store",
+    "prepare",
+]
+
+# Loaded on first use: a job imports this package before it has moved the libraries' caches.
+_MODULES = {
+    "Job": "job",
+    "Run": "run",
+    "Status": "status",
+    "attach": "run",
+    "launch": "run",
+    "list_runs": "run",
+    "open_store": "data.store",
+    "prepare": "data.preparation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'jobsdk' has no attribute {name!r}")
+    return getattr(import_module(f"jobsdk.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from jobsdk.cli import app
+
+app(prog_name="jobsdk")

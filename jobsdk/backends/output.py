@@ -1,0 +1,50 @@
+"""A local run's `output` folder, which belongs to one run."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from jobsdk.errors import InputError
+from jobsdk.folders import holds_data, make_folder
+
+_OWNER = ".jobsdk-run"
+_RESULTS = ("model", "adapter", "checkpoints", "metrics.jsonl")
+
+
+def owner(output: Path) -> str | None:
+    """The run whose results these are."""
+    try:
+        return (output / _OWNER).read_text()
+    except OSError:
+        return None
+
+
+def refuse_if_used(output: Path) -> None:
+    """A run that ended before it had any result leaves the folder free for another try."""
+    found = [name for name in _RESULTS if holds_data(output / name)]
+    if found:
+        whose = f"run {run}" if (run := owner(output)) else "another job"
+        raise InputError(
+            f"output={output} holds results of {whose} ({', '.join(found)}). "
+            "Set another output, or remove that folder yourself."
+        )
+
+
+@contextmanager
+def claim(output: Path, run_id: str) -> Iterator[int]:
+    """Lock the folder for a run. It stays locked while any process has the descriptor."""
+    make_folder(output, "output")
+    with (output / _OWNER).open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"output={output} is in use by run {owner(output)}. Set another output, or stop "
+                "that run."
+            ) from None
+        refuse_if_used(output)
+        file.truncate(0)
+        file.write(run_id)
+        file.flush()
+        yield file.fileno()

@@ -1,0 +1,97 @@
+"""Rows of a JSONL file, each with the place that it came from."""
+
+import codecs
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic_core import from_json
+
+from jobsdk.errors import InputError
+from jobsdk.job import Job
+from jobsdk.runtime.layout import Layout
+
+MAX_LINE_BYTES = 32 * 2**20
+SplitName = Literal["train", "eval"]
+
+
+class BadRow(Exception):
+    """A row that cannot be trained on. Whoever knows its place turns this into an InputError."""
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    name: str
+    """What the user calls it. Inside a job, `path` is a channel's copy."""
+    setting: str
+
+    def size(self) -> int:
+        if not os.path.isfile(self.path):
+            found = "is not a file" if os.path.exists(self.path) else "does not exist"
+            raise InputError(f"{self.setting}={self.name} {found}. Give the path of a JSONL file.")
+        return self.path.stat().st_size
+
+    def error(self, line: int, problem: object) -> InputError:
+        return InputError(f"{self.name}, line {line}: {problem}")
+
+
+def data_files(job: Job, layout: Layout | None = None) -> dict[SplitName, DataFile]:
+    """The job's files where the user keeps them or, given a layout, in their channels."""
+    settings: dict[SplitName, str] = {"train": "data", "eval": "eval_data"}
+    return {
+        split: DataFile(layout.channel_file(split, name) if layout else Path(name), name, setting)
+        for split, setting in settings.items()
+        if (name := getattr(job, setting))
+    }
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    line: int
+    size: int
+    fields: dict[str, Any]
+
+
+def read_rows(file: DataFile) -> Iterator[Row]:
+    """The file's objects, without blank lines and empty objects."""
+    try:
+        file.size()
+        with file.path.open("rb") as stream:
+            lines = iter(partial(stream.readline, MAX_LINE_BYTES + 1), b"")
+            for number, line in enumerate(lines, 1):
+                try:
+                    fields = _parse(line)
+                except BadRow as problem:
+                    raise file.error(number, problem) from None
+                if fields:
+                    yield Row(number, len(line), fields)
+    except OSError as error:
+        raise InputError(f"Cannot read {file.setting}={file.name}: {error.strerror}.") from None
+
+
+def _parse(line: bytes) -> dict[str, Any]:
+    if len(line) > MAX_LINE_BYTES:
+        raise BadRow(f"the line is over the limit of {MAX_LINE_BYTES // 2**20} MiB. Split it.")
+    try:
+        # Joining files with `cat` leaves byte-order marks on any line.
+        text = line.removeprefix(codecs.BOM_UTF8).decode().strip()
+    except UnicodeDecodeError:
+        raise BadRow("this is not UTF-8 text. Save the file as plain UTF-8 JSONL.") from None
+    if not text:
+        return {}
+    if not text.startswith("{"):
+        raise BadRow(
+            f"expected a JSON object, found {text[:40]!r}. The file must be JSONL: one {{...}} "
+            "on each line, with no title and no [ ] around the rows."
+        )
+    try:
+        fields: dict[str, Any] = from_json(text)
+    except ValueError as error:
+        reason = re.sub(r"line \d+ ", "", str(error))
+        raise BadRow(f"not valid JSON ({reason}). Each row must be whole on one line.") from None
+    return fields

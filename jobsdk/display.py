@@ -1,0 +1,64 @@
+"""Progress for a person who waits: one live line on a screen, and a few plain lines in a file."""
+
+import sys
+import time
+from datetime import timedelta
+from typing import Self
+
+from tqdm import tqdm
+
+from jobsdk.progress import NOTE_PREFIX
+from jobsdk.status import Status
+
+_PLAIN_LINE_SECONDS = 10
+
+
+def describe(status: Status) -> str:
+    """As `train  step 3/20  loss 1.204  310 tokens/s  0:00:28 left`."""
+    running = status.state == "running"
+    parts = [status.phase if running else status.state]
+    if running and status.percent is not None:
+        parts.append(f"{status.percent}%")
+    if status.step is not None:
+        parts.append(f"step {status.step}/{status.steps}")
+    if status.loss is not None:
+        parts.append(f"loss {status.loss:.3f}")
+    if status.eval_loss is not None:
+        parts.append(f"eval loss {status.eval_loss:.3f}")
+    if status.tokens_per_second is not None:
+        parts.append(f"{status.tokens_per_second:,.0f} tokens/s")
+    if running and status.seconds_left:
+        parts.append(f"{timedelta(seconds=status.seconds_left)} left")
+    return "  ".join(parts)
+
+
+class ProgressDisplay:
+    def __init__(self) -> None:
+        self._live = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._bar = tqdm(bar_format="{desc}", disable=not self._live, dynamic_ncols=True)
+        self._stage: object = None
+        self._line = ""
+        self._printed = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+
+    def show(self, status: Status, new_log: str) -> None:
+        for entry in new_log.splitlines():
+            if entry.startswith(NOTE_PREFIX):
+                tqdm.write(entry.removeprefix(NOTE_PREFIX), file=sys.stderr)
+        line = describe(status)
+        if line == self._line:
+            return
+        stage = (status.state, status.phase, status.loss is None)
+        if self._live:
+            self._bar.set_description_str(line)
+        elif stage != self._stage or time.monotonic() - self._printed >= _PLAIN_LINE_SECONDS:
+            print(line, file=sys.stderr)
+            self._printed = time.monotonic()
+        else:
+            return
+        self._stage, self._line = stage, line

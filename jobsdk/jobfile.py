@@ -1,0 +1,119 @@
+"""A `Job` from a YAML file, `key=value` words or keyword arguments.
+
+Values stay text until `Job` gives them the type of their setting, so `revision: 0123e45` is not
+mistaken for a number. Only `trainer_args`, whose types `Job` cannot know, are typed by YAML 1.2,
+in which `2e-5` is a number and `no` is a word.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import YAMLError
+
+from jobsdk import keys
+from jobsdk.errors import InputError
+from jobsdk.job import Job, anchor_paths
+
+MAX_BYTES = 2**18
+MAX_DEPTH = 16
+MAX_ALIASES = 16
+
+JobSource = Job | str | os.PathLike[str] | None
+
+_MAPPINGS = ("columns", "environment", "trainer_args")
+_UNSET = ("", "~", "null", "Null", "NULL", "None")
+
+
+def as_job(source: JobSource, settings: Mapping[str, Any]) -> Job:
+    """A job, the path of a job file, or nothing, with `settings` laid over it."""
+    if isinstance(source, Job):
+        return source.replace(**settings)
+    saved = {} if source is None else _read_file(Path(source))
+    return Job(**saved | keys.normalise(settings))
+
+
+def from_words(words: Sequence[str]) -> Job:
+    """A job from a command line: an optional file, then `key=value` and `key.entry=value`."""
+    settings: dict[str, Any] = {}
+    if words and ("=" not in words[0] or os.path.isfile(words[0])):
+        settings = _read_file(Path(words[0]))
+        words = words[1:]
+    for number, word in enumerate(words, 1):
+        if "=" not in word:
+            # The word is not repeated: it may be a secret that lost its key to a stray space.
+            raise InputError(
+                f"Setting number {number} is not of the form key=value. Put no spaces around =, "
+                "quote a value that has spaces, and give a job file first."
+            )
+        _assign(settings, *word.split("=", 1))
+    return Job(**settings)
+
+
+def _assign(settings: dict[str, Any], dotted: str, text: str) -> None:
+    first, *entries = dotted.split(".")
+    key = keys.spell(first)
+    if len(entries) > MAX_DEPTH:
+        raise InputError(f"{key} is nested {len(entries)} deep; the limit is {MAX_DEPTH}.")
+    value: Any = text
+    if key == "trainer_args":
+        value = _parse(text, f"The value of {dotted}", typed=True)
+    elif not entries and text in _UNSET:
+        value = None
+    elif not entries and key in _MAPPINGS:
+        value = _parse(text, f"The value of {dotted}", typed=False)
+    *parents, last = key, *entries
+    for parent in parents:
+        if not isinstance(settings.get(parent), dict):
+            settings[parent] = {}
+        settings = settings[parent]
+    settings[last] = value
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        with path.expanduser().open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the job file {path}: {error.strerror}.") from None
+    typed = _parse(content, str(path), typed=True)
+    if not isinstance(typed, dict):
+        raise InputError(f"{path} must hold settings, one `key: value` to a line.")
+    as_text = keys.normalise(_parse(content, str(path), typed=False))
+    settings = {key: value for key, value in as_text.items() if value not in _UNSET}
+    if "trainer_args" in settings:
+        settings["trainer_args"] = keys.normalise(typed)["trainer_args"]
+    return anchor_paths(settings, path.expanduser().absolute().parent)
+
+
+def _parse(content: str | bytes, name: str, *, typed: bool) -> Any:
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{name} is over the limit of {MAX_BYTES:,} bytes for a job's settings.")
+    try:
+        _check_shape(content, name)
+        return YAML(typ="safe" if typed else "base", pure=True).load(content)
+    except InputError:
+        raise
+    except (YAMLError, ValueError, TypeError) as error:
+        # The library's own text quotes the line, which may hold a secret.
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or "it is not plain UTF-8 text"
+        problem = problem.split(" with value")[0]
+        raise InputError(f"{name} is not valid YAML{where}: {problem}.") from None
+
+
+def _check_shape(content: str | bytes, name: str) -> None:
+    """Refuse nesting and aliases that would take unbounded time or memory to expand."""
+    depth = aliases = 0
+    for event in YAML(typ="base", pure=True).parse(content):
+        depth += isinstance(event, events.CollectionStartEvent)
+        depth -= isinstance(event, events.CollectionEndEvent)
+        aliases += isinstance(event, events.AliasEvent)
+        if depth > MAX_DEPTH or aliases > MAX_ALIASES:
+            raise InputError(
+                f"{name} is past the limit of {MAX_DEPTH} levels of nesting "
+                f"and {MAX_ALIASES} aliases."
+            )

@@ -1,0 +1,149 @@
+"""Setting names: the spellings that are accepted, and what to say about the rest."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from jobsdk.errors import InputError, did_you_mean
+from jobsdk.runtime.caches import CACHE_VARIABLES
+
+# Other tools' names for our settings, which spelling alone would not lead to.
+_OTHER_NAMES = {
+    "base_model": "model",
+    "model_id": "model",
+    "model_name": "model",
+    "model_name_or_path": "model",
+    "dataset": "data",
+    "data_path": "data",
+    "train_file": "data",
+    "validation_file": "eval_data",
+    "test_size": "eval_share",
+    "val_set_size": "eval_share",
+    "validation_split": "eval_share",
+    "lr": "learning_rate",
+    "num_train_epochs": "epochs",
+    "steps": "max_steps",
+    "block_size": "max_length",
+    "sequence_len": "max_length",
+    "r": "lora_r",
+    "rank": "lora_r",
+    "out": "output",
+    "output_dir": "output",
+    "cache_dir": "scratch",
+    "per_device_train_batch_size": "batch_size",
+    "gradient_accumulation_steps": "batch_size",
+    **{
+        name: f"trainer_args.{name}"
+        for name in (
+            "bf16",
+            "eval_steps",
+            "fp16",
+            "lr_scheduler_type",
+            "max_grad_norm",
+            "report_to",
+            "save_total_limit",
+            "warmup_steps",
+            "weight_decay",
+        )
+    },
+}
+
+# Trainer arguments that a job setting decides.
+_DECIDED_BY = {
+    "data_seed": "seed",
+    "dataset_text_field": "columns",
+    "eval_packing": "packing",
+    "gradient_accumulation_steps": "batch_size",
+    "num_train_epochs": "epochs",
+    "output_dir": "output",
+    **{
+        name: name
+        for name in (
+            "learning_rate",
+            "logging_steps",
+            "max_length",
+            "max_steps",
+            "packing",
+            "save_steps",
+            "seed",
+            "trust_remote_code",
+        )
+    },
+}
+
+# Trainer arguments that would be ignored, since jobsdk prepares the data and loads the model, or
+# that would break a guarantee.
+_UNSUPPORTED = {
+    "assistant_only_loss",
+    "auto_find_batch_size",
+    "chat_template_path",
+    "completion_only_loss",
+    "dataset_kwargs",
+    "dataset_num_proc",
+    "deepspeed",
+    "enable_jit_checkpoint",
+    "eos_token",
+    "fsdp",
+    "logging_nan_inf_filter",
+    "model_init_kwargs",
+    "packing_strategy",
+    "padding_free",
+    "prediction_loss_only",
+    "push_to_hub",
+    "resume_from_checkpoint",
+    "shuffle_dataset",
+    "train_sampling_strategy",
+    "truncation_mode",
+}
+
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY)$", re.IGNORECASE)
+_SECRET_VALUE = re.compile(r"\bhf_[A-Za-z0-9]{30,}|://[^/\s:]*:[^/\s]+@")
+_SECRET_ADVICE = (
+    "looks like a secret, and a job's settings are saved in plain text. Export it in your shell, "
+    "which a local run inherits, or for the Hub run `hf auth login`."
+)
+
+
+def spell(key: object) -> str:
+    """`Max-Length` and `max length` are both `max_length`."""
+    return re.sub(r"[- ]", "_", str(key).strip().lower())
+
+
+def normalise(settings: Mapping[Any, Any]) -> dict[str, Any]:
+    normalised: dict[str, Any] = {}
+    for key, value in settings.items():
+        if spell(key) in normalised:
+            raise InputError(f"{spell(key)} is set twice. Keep one.")
+        normalised[spell(key)] = value
+    return normalised
+
+
+def refuse_unknown(given: Collection[str], known: Collection[str]) -> None:
+    problems = [_explain_unknown(key, known) for key in given if key not in known]
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def _explain_unknown(key: str, known: Collection[str]) -> str:
+    if _SECRET_NAME.search(key):
+        return f"{key} {_SECRET_ADVICE}"
+    advice = f" Did you mean {_OTHER_NAMES[key]}?" if key in _OTHER_NAMES else None
+    advice = advice or did_you_mean(key, known) or f" The settings are: {', '.join(known)}."
+    return f"Unknown setting {key!r:.80}.{advice}"
+
+
+def refuse_reserved(trainer_args: Mapping[str, Any], environment: Mapping[str, str]) -> None:
+    """Refuse entries that hold a secret or would override what jobsdk must decide."""
+    for name in trainer_args:
+        if name in _DECIDED_BY:
+            raise InputError(f"trainer_args.{name} is decided by {_DECIDED_BY[name]}. Set that.")
+        if name in _UNSUPPORTED:
+            raise InputError(f"trainer_args.{name} is not supported. Remove it.")
+    for name in environment:
+        if name in CACHE_VARIABLES:
+            raise InputError(f"environment.{name} is set by jobsdk. To move caches, set scratch.")
+    for group, entries in (("trainer_args", trainer_args), ("environment", environment)):
+        for name, value in entries.items():
+            secret_name = _SECRET_NAME.search(name) and name != "pad_token"
+            if secret_name or _SECRET_VALUE.search(str(value)):
+                raise InputError(f"{group}.{name} {_SECRET_ADVICE}")

@@ -1,0 +1,71 @@
+"""What the model's config allows, and the jobs that it rules out."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jobsdk.errors import InputError
+from jobsdk.job import Job
+from jobsdk.progress import note
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+DEFAULT_MAX_LENGTH = 2048
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_length: int
+    vocabulary: int
+
+
+def read_limits(job: Job, folder: Path) -> Limits:
+    config = _load_config(job, folder)
+    _check_kind(job, config)
+    text = config.get_text_config()
+    context = getattr(text, "max_position_embeddings", None)
+    max_length = job.max_length or min(DEFAULT_MAX_LENGTH, context or DEFAULT_MAX_LENGTH)
+    if context and max_length > context:
+        if not (getattr(text, "rope_parameters", None) or getattr(text, "alibi", False)):
+            raise InputError(
+                f"max_length={max_length} is more than the {context} positions that "
+                f"{job.model} has. Set max_length={context} or less."
+            )
+        note(f"max_length={max_length} is past the {context} tokens that the model was trained on.")
+    return Limits(max_length, text.vocab_size)
+
+
+def _load_config(job: Job, folder: Path) -> "PreTrainedConfig":
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=job.trust_remote_code)
+    except Exception as error:  # a config is checked by its own class, which can raise anything
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"model={job.model} needs Python code that comes with it. If you have read and "
+                "trust that code, set trust_remote_code=true."
+            ) from None
+        reason = str(error).partition("\n\n")[0]
+        raise InputError(f"Cannot load the config of model={job.model}: {reason}") from None
+
+
+def _check_kind(job: Job, config: "PreTrainedConfig") -> None:
+    from transformers.models.auto import modeling_auto as auto
+
+    kind = config.model_type
+    # BERT and its kin load as causal models too, and would then read the answer ahead.
+    encoder = kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
+        config, "is_decoder", False
+    )
+    own_code = job.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    causal = kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or own_code
+    if encoder or not causal or getattr(config, "is_encoder_decoder", False):
+        raise InputError(f"model={job.model} is a {kind} model, not a causal language model.")
+    stored = getattr(config, "quantization_config", None)
+    if stored and not (stored.get("load_in_4bit") and job.method == "qlora" and not job.merge):
+        raise InputError(
+            f"model={job.model} is already quantised. Only a bitsandbytes 4-bit model can be "
+            "trained, with method=qlora and no merge. Name the original model instead."
+        )

@@ -1,0 +1,75 @@
+"""Progress travels in the job's log, the one channel that every backend has.
+
+[jobsdk] phase=train step=3 steps=20 loss=1.204 tokens_per_second=310 seconds_left=28
+[jobsdk] note: a sentence that the user should see
+"""
+
+import os
+import re
+import sys
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Self
+
+PROGRESS_PREFIX = "[jobsdk] phase="
+NOTE_PREFIX = "[jobsdk] note: "
+REPORT_SECONDS = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    phase: str = "start"
+    percent: int | None = None
+    step: int | None = None
+    steps: int | None = None
+    loss: float | None = None
+    eval_loss: float | None = None
+    tokens_per_second: float | None = None
+    seconds_left: int | None = None
+
+    def report(self) -> None:
+        fields = asdict(self)
+        phase = fields.pop("phase")
+        figures = (f" {k}={round(v, 4)}" for k, v in fields.items() if v is not None)
+        _log(PROGRESS_PREFIX + phase + "".join(figures))
+
+    @classmethod
+    def parse(cls, line: str) -> Self:
+        phase, _, rest = line.removeprefix(PROGRESS_PREFIX).partition(" ")
+        figures: dict[str, object] = {
+            name: float(value) if "." in value else int(value)
+            for name, value in re.findall(r"(\w+)=(\d+(?:\.\d+)?)", rest)
+            if name in cls.__dataclass_fields__
+        }
+        return cls(phase=phase.strip(), **figures)  # type: ignore[arg-type]
+
+
+class Meter:
+    """Reports how much of a phase is done, every few seconds."""
+
+    def __init__(self, phase: str, total: int) -> None:
+        self._phase = phase
+        self._total = max(total, 1)
+        self._done = 0
+        self._began = self._reported = time.monotonic()
+
+    def advance(self, amount: int) -> None:
+        self._done += amount
+        now = time.monotonic()
+        if self._done and now - self._reported >= REPORT_SECONDS:
+            self._reported = now
+            share = min(self._done / self._total, 1)
+            left = (now - self._began) * (1 - share) / share
+            Progress(phase=self._phase, percent=int(100 * share), seconds_left=int(left)).report()
+
+
+def note(sentence: str) -> None:
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        _log(NOTE_PREFIX + " ".join(sentence.splitlines()))
+
+
+def _log(line: str) -> None:
+    with suppress(OSError):  # a full log disk is no reason to lose the training
+        sys.stderr.write(line + "\n")
+        sys.stderr.flush()

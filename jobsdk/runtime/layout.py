@@ -1,0 +1,82 @@
+"""Every path that a job reads or writes: SageMaker's /opt/ml contract under a movable root."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from jobsdk.runtime.caches import DEFAULT_SCRATCH, SCRATCH
+
+ROOT = "JOBSDK_ROOT"
+JOB_NAME = "TRAINING_JOB_NAME"  # SageMaker's own variable
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Path
+    scratch: Path
+    name: str
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        return cls(
+            root=Path(os.environ.get(ROOT, "/opt/ml")),
+            scratch=Path(os.environ.get(SCRATCH, DEFAULT_SCRATCH)),
+            name=os.environ.get(JOB_NAME, "job"),
+        )
+
+    def variables(self) -> dict[str, str]:
+        """The environment from which a job finds this layout."""
+        return {ROOT: str(self.root), SCRATCH: str(self.scratch), JOB_NAME: self.name}
+
+    def channel(self, name: str) -> Path:
+        return self.root / "input" / "data" / name
+
+    def channel_file(self, name: str, source: str) -> Path:
+        """Where the user's file `source` arrives in a channel."""
+        return self.channel(name) / Path(source).name
+
+    @property
+    def job(self) -> Path:
+        """The settings travel as a file, since a hyperparameter stops at 2,500 characters."""
+        return self.channel("job") / "job.json"
+
+    @property
+    def model(self) -> Path:
+        return self.root / "model"
+
+    @property
+    def staged_model(self) -> Path:
+        """The result while it is being written. `model` may be a mount, so this lies inside it."""
+        return self.model / ".partial"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.root / "checkpoints"
+
+    @property
+    def output_data(self) -> Path:
+        return self.root / "output" / "data"
+
+    @property
+    def metrics(self) -> Path:
+        return self.output_data / "metrics.jsonl"
+
+    @property
+    def adapter(self) -> Path:
+        """With `merge`, the adapter is saved here first, so a failed merge loses no training."""
+        return self.output_data / "adapter"
+
+    @property
+    def failure(self) -> Path:
+        """SageMaker reports the first 1,024 characters of this file as the failure's reason."""
+        return self.root / "output" / "failure"
+
+    @property
+    def exit_code(self) -> Path:
+        """For those who are not the job's parent and cannot wait for it."""
+        return self.root / "output" / "exit-code"
+
+    @property
+    def store(self) -> Path:
+        return self.scratch / "stores" / self.name

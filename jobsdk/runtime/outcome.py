@@ -1,0 +1,90 @@
+"""How a job ends: its exit code, and on failure a cause that a person can act on."""
+
+import os
+import shutil
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from jobsdk.errors import JobsdkError
+from jobsdk.runtime.layout import Layout
+
+STOPPED = 128 + signal.SIGTERM
+_REMEDIES = {
+    "No space left on device": "The disk is full. Free some, or move output or scratch.",
+    "out of memory": (
+        "Memory ran out. Lower max_length, set trainer_args.per_device_train_batch_size=1, "
+        "or use method=qlora."
+    ),
+}
+
+
+class Stopped(BaseException):
+    """The job was told to stop. Not an Exception, so that no library's handler swallows it."""
+
+
+class WorkerFailed(Exception):
+    """A worker failed, and has recorded why."""
+
+
+def run_job(main: Callable[[Layout], None]) -> NoReturn:
+    """Run the job's leading process to its end, and record that end."""
+
+    def stop(*_: object) -> None:
+        raise Stopped
+
+    layout = Layout.from_environment()
+    for stale in (layout.failure, layout.exit_code):
+        stale.unlink(missing_ok=True)
+    try:
+        signal.signal(signal.SIGTERM, stop)
+        signal.signal(signal.SIGINT, stop)
+        main(layout)
+        code = 0
+    except Stopped:
+        print("The job was stopped.", file=sys.stderr)
+        code = STOPPED
+    except WorkerFailed:
+        code = read_exit_code(layout) or 1
+    except Exception as error:
+        code = record_failure(layout, error)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    shutil.rmtree(layout.staged_model, ignore_errors=True)
+    _write_exit_code(layout, code)
+    sys.stdout.flush()
+    os._exit(code)  # a download's threads would keep a stopped job alive
+
+
+def record_failure(layout: Layout, error: Exception) -> int:
+    """Log `error` and keep it as the job's cause, unless another rank was first."""
+    if isinstance(error, JobsdkError):
+        cause, code = str(error), error.exit_code
+    else:
+        cause, code = f"{type(error).__name__}: {error}", 1
+        remedy = next((text for sign, text in _REMEDIES.items() if sign in cause), None)
+        cause = f"{remedy} ({cause})" if remedy else cause
+    with suppress(OSError):
+        layout.failure.parent.mkdir(parents=True, exist_ok=True)
+        with layout.failure.open("x", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(cause)
+        _write_exit_code(layout, code)
+    with suppress(OSError):
+        if not isinstance(error, JobsdkError):
+            traceback.print_exception(error)
+        print(f"Error: {cause}", file=sys.stderr)
+    return code
+
+
+def read_exit_code(layout: Layout) -> int | None:
+    try:
+        return int(layout.exit_code.read_text())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def _write_exit_code(layout: Layout, code: int) -> None:
+    with suppress(OSError):
+        layout.exit_code.write_text(str(code))

@@ -1,0 +1,82 @@
+"""The processes that hold the model: how the job starts them, and how they end with it."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from jobsdk.errors import JobsdkError
+from jobsdk.job import Job
+from jobsdk.runtime import outcome
+from jobsdk.runtime.layout import Layout
+
+_LEADER = "JOBSDK_LEADER_PID"
+_SAVE_SECONDS = 110  # SageMaker kills a job 120 s after telling it to stop
+
+
+def read_job(layout: Layout) -> Job:
+    return Job.model_validate_json(layout.job.read_bytes())
+
+
+def run_workers(module: str, job: Job, layout: Layout, model: Path, processes: int = 1) -> None:
+    """Run `module` to its end in each of `processes`. A request to stop is passed on to them."""
+    command = [sys.executable, "-m"]
+    if processes > 1:
+        command += ["torch.distributed.run", f"--nproc-per-node={processes}"]
+        command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        command += [f"--shutdown-timeout={_SAVE_SECONDS}", "-m"]
+    environment = os.environ | {_LEADER: str(os.getpid()), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    if not job.trust_remote_code:
+        # All is fetched by now, and bitsandbytes 0.51 would download a kernel as it is imported.
+        environment["HF_HUB_OFFLINE"] = "1"
+    if processes == 1:
+        # Trainer spreads one process over all the GPUs that it sees, which TRL refuses.
+        environment["CUDA_VISIBLE_DEVICES"] = os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    child = subprocess.Popen([*command, module, str(model), job.revision or ""], env=environment)
+    try:
+        code = child.wait()
+    except outcome.Stopped:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.SIG_IGN)
+        child.terminate()
+        child.wait()
+        raise
+    if code == 0:
+        return
+    if layout.failure.exists():
+        raise outcome.WorkerFailed
+    if code in (outcome.STOPPED, -signal.SIGTERM):
+        raise outcome.Stopped
+    how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+    hint = " That usually means that the machine ran out of RAM." * (code == -signal.SIGKILL)
+    raise JobsdkError(f"The training process {how}.{hint}")
+
+
+def be_worker(main: Callable[[Job, Layout, Path], None]) -> None:
+    """The other side of `run_workers`."""
+    leader = psutil.Process(int(os.environ[_LEADER]))
+    threading.Thread(target=_end_with, args=[leader], daemon=True).start()
+    layout = Layout.from_environment()
+    try:
+        model, revision = sys.argv[1:]
+        main(read_job(layout).replace(revision=revision or None), layout, Path(model))
+    except outcome.Stopped:
+        sys.exit(outcome.STOPPED)
+    except Exception as error:
+        sys.exit(outcome.record_failure(layout, error))
+
+
+def _end_with(leader: psutil.Process) -> None:
+    """A worker must not hold a GPU for a job that is gone. torchrun gives each a process group
+    of its own, so killing the job's group does not reach them."""
+    with suppress(psutil.Error):
+        while leader.is_running() and leader.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
+    os._exit(1)

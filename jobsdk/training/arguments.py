@@ -1,0 +1,82 @@
+"""A job as TRL's `SFTConfig`."""
+
+from dataclasses import fields
+from typing import Any
+
+import torch
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from trl import SFTConfig
+
+from jobsdk.errors import InputError, did_you_mean
+from jobsdk.job import Job
+from jobsdk.planning.disk import KEPT_CHECKPOINTS
+from jobsdk.planning.schedule import Schedule
+from jobsdk.runtime.layout import Layout
+from jobsdk.training import hardware
+
+
+def typed_trainer_args(job: Job) -> dict[str, Any]:
+    """`trainer_args` in the types that `SFTConfig` declares but does not check: it would take the
+    word "no" for true."""
+    declared: dict[str, Any] = {field.name: field.type for field in fields(SFTConfig) if field.init}
+    typed = {}
+    for name, value in job.trainer_args.items():
+        if name not in declared:
+            raise InputError(f"Unknown setting trainer_args.{name}.{did_you_mean(name, declared)}")
+        config = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+        try:
+            typed[name] = TypeAdapter(declared[name], config=config).validate_python(value)
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"].removeprefix("Input ")
+            raise InputError(f"trainer_args.{name}={value!r}: {problem}.") from None
+    return typed
+
+
+def compute_dtype(job: Job) -> torch.dtype:
+    """bf16 where the hardware has it, else fp32. Models trained in bf16 can overflow fp16, so
+    that is used only when asked for."""
+    asked = typed_trainer_args(job)
+    if asked.get("fp16"):
+        return torch.float16
+    bf16 = hardware.has_bf16() if asked.get("bf16") is None else asked["bf16"]
+    return torch.bfloat16 if bf16 else torch.float32
+
+
+def make_config(job: Job, schedule: Schedule, layout: Layout, *, evaluate: bool) -> SFTConfig:
+    on_gpu = hardware.count_gpus() > 0
+    default_rate = 2e-5 if job.method == "full" else 2e-4
+    defaults = {
+        "use_cpu": not on_gpu,
+        "bf16": compute_dtype(job) == torch.bfloat16,
+        "per_device_eval_batch_size": schedule.micro_batch,
+        "eval_strategy": "steps" if evaluate else "no",
+        "eval_steps": schedule.eval_steps,
+        "warmup_steps": schedule.steps * 3 // 100,
+        "save_total_limit": KEPT_CHECKPOINTS,
+        "disable_tqdm": True,
+        "dataloader_pin_memory": on_gpu,
+        # Rounding lengths up spares cuDNN new shapes. On a CPU it is only more work.
+        "pad_to_multiple_of": "auto" if on_gpu else None,
+        "ddp_find_unused_parameters": False,
+    }
+    decided = {
+        "output_dir": str(layout.checkpoints),
+        "max_steps": schedule.steps,
+        "per_device_train_batch_size": schedule.micro_batch,
+        "gradient_accumulation_steps": schedule.accumulation,
+        "learning_rate": default_rate if job.learning_rate is None else job.learning_rate,
+        "seed": job.seed,
+        "logging_steps": schedule.logging_steps,
+        "logging_nan_inf_filter": False,
+        "max_length": None,
+        "train_sampling_strategy": "sequential",  # the store's order is already shuffled
+        "dataset_kwargs": {"skip_prepare_dataset": True},
+    }
+    settings = defaults | typed_trainer_args(job) | decided
+    # Without save_steps the saves go by the clock, and the trainer adds one at the end. It keeps
+    # the best model only among those that it saved.
+    by_default = settings["eval_steps"] if settings.get("load_best_model_at_end") else None
+    try:
+        return SFTConfig(**settings, save_steps=job.save_steps or by_default or schedule.steps)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"The trainer refuses trainer_args={job.trainer_args}: {error}") from None

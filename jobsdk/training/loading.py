@@ -1,0 +1,92 @@
+"""Load the model for a method, and check that it is what was asked for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from bitsandbytes.nn import Linear4bit
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
+from transformers.models.falcon import modeling_falcon
+from transformers.pytorch_utils import Conv1D
+
+from jobsdk.errors import InputError, JobsdkError
+from jobsdk.job import Job
+from jobsdk.progress import note
+
+# Not all, because an expert router is a small linear layer that is rightly left alone.
+_MIN_CONVERTED = 0.98
+
+
+def load_model(job: Job, folder: Path, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+    quantise = {}
+    if job.method == "qlora":
+        quantise["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+        )
+    with _quantisable_falcon():
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder,
+            # Trained weights stay in fp32: a small update is lost in the rounding of bf16.
+            dtype=torch.float32 if job.method == "full" else dtype,
+            device_map={"": device},
+            trust_remote_code=job.trust_remote_code,
+            output_loading_info=True,
+            **quantise,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"model={job.model} has no weights for {len(missing)} of its tensors, such as "
+            f"{missing[0]}. Training would start those from noise."
+        )
+    if job.method == "qlora":
+        check_quantised(model)
+        _keep_trainable_on_cpu(model)
+    return model
+
+
+@contextmanager
+def _quantisable_falcon() -> Iterator[None]:
+    """transformers 5.27's `replace_with_bnb_linear` converts only the exact type `nn.Linear`. It
+    skips the subclass `FalconLinear`, and still reports the model as loaded in 4 bits."""
+    original = modeling_falcon.FalconLinear
+    modeling_falcon.FalconLinear = torch.nn.Linear
+    try:
+        yield
+    finally:
+        modeling_falcon.FalconLinear = original
+
+
+def count_weights(model: PreTrainedModel) -> tuple[int, int, int]:
+    """How many weights are in 4 bits, how many should be, and how many there are."""
+    quantised = unconverted = 0
+    for module in model.modules():
+        if isinstance(module, Linear4bit) and module.weight.quant_state is not None:
+            quantised += module.in_features * module.out_features
+        elif isinstance(module, torch.nn.Linear | Conv1D):
+            unconverted += module.weight.numel() * (module is not model.get_output_embeddings())
+    others = (p.numel() for p in model.parameters() if getattr(p, "quant_state", None) is None)
+    return quantised, quantised + unconverted, quantised + sum(others)
+
+
+def check_quantised(model: PreTrainedModel) -> None:
+    """Every linear layer but the output is expected in 4 bits. The model's flag is no proof."""
+    quantised, expected, total = count_weights(model)
+    if not quantised or quantised < _MIN_CONVERTED * expected:
+        raise JobsdkError(
+            f"method=qlora should put {expected / total:.0%} of this {model.config.model_type} "
+            f"model's weights in 4 bits, but {quantised / total:.0%} are. transformers cannot "
+            "quantise its layers. Set method=lora."
+        )
+    note(f"{quantised / total:.0%} of the {total:,} weights are in 4 bits (NF4), as expected.")
+
+
+def _keep_trainable_on_cpu(model: PreTrainedModel) -> None:
+    """On a CPU with AVX-512 BF16, bitsandbytes 0.51's `Linear4bit.forward` repacks its weight for
+    good at the first evaluation. No gradient passes through it after that, and nothing says so."""
+    for module in model.modules():
+        if isinstance(module, Linear4bit):
+            module.support_avx512bf16_for_cpu = False
