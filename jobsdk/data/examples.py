@@ -76,15 +76,15 @@ def read_examples(file: DataFile, job: Job) -> Iterator[tuple[Row, Example]]:
 
 
 def _lower_keys(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Names in any letter case, the lower-case one first. A null is an absent field."""
-    present = {key: value for key, value in fields.items() if value is not None}
-    return {key.strip().lower(): value for key, value in present.items()} | present
+    """Names in any letter case; of two, the lower-case one wins. A null is an absent field."""
+    present = sorted(key for key, value in fields.items() if value is not None)
+    return {key.strip().lower(): fields[key] for key in present}
 
 
 def _select(row: Mapping[str, Any], job: Job) -> dict[str, Any]:
     fields = _lower_keys(row)
     renamed = {
-        ours: fields.get(theirs, fields.get(theirs.lower())) for ours, theirs in job.columns.items()
+        ours: row.get(theirs, fields.get(theirs.lower())) for ours, theirs in job.columns.items()
     }
     for ours, value in renamed.items():
         if value is None and ours != "tools":
@@ -128,7 +128,7 @@ def _task(shape: Shape) -> str:
 
 
 def _names(row: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name!r:.40}" for name in list(row)[:20])
+    return ", ".join(f"{name!r:.40}" + " (null)" * (row[name] is None) for name in list(row)[:20])
 
 
 def _build(shape: Shape, fields: Mapping[str, Any]) -> Example:

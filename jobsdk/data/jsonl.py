@@ -1,6 +1,5 @@
 """Rows of a JSONL file, each with the place that it came from."""
 
-import codecs
 import os
 import re
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from jobsdk.errors import InputError
 from jobsdk.job import Job
 from jobsdk.runtime.layout import Layout
 
-MAX_LINE_BYTES = 32 * 2**20
+MAX_LINE_CHARACTERS = 32_000_000
 SplitName = Literal["train", "eval"]
 
 
@@ -61,8 +60,8 @@ def read_rows(file: DataFile) -> Iterator[Row]:
     """The file's objects, without blank lines and empty objects."""
     try:
         file.size()
-        with file.path.open("rb") as stream:
-            lines = iter(partial(stream.readline, MAX_LINE_BYTES + 1), b"")
+        with file.path.open(encoding="utf-8", errors="surrogateescape") as stream:
+            lines = iter(partial(stream.readline, MAX_LINE_CHARACTERS + 1), "")
             for number, line in enumerate(lines, 1):
                 try:
                     fields = _parse(line)
@@ -74,13 +73,14 @@ def read_rows(file: DataFile) -> Iterator[Row]:
         raise InputError(f"Cannot read {file.setting}={file.name}: {error.strerror}.") from None
 
 
-def _parse(line: bytes) -> dict[str, Any]:
-    if len(line) > MAX_LINE_BYTES:
-        raise BadRow(f"the line is over the limit of {MAX_LINE_BYTES // 2**20} MiB. Split it.")
+def _parse(line: str) -> dict[str, Any]:
+    if len(line) > MAX_LINE_CHARACTERS:
+        raise BadRow(f"the line is over the limit of {MAX_LINE_CHARACTERS:,} characters. Split it.")
+    # Joining files with `cat` leaves byte-order marks on any line.
+    text = line.removeprefix("\ufeff").strip()
     try:
-        # Joining files with `cat` leaves byte-order marks on any line.
-        text = line.removeprefix(codecs.BOM_UTF8).decode().strip()
-    except UnicodeDecodeError:
+        content = text.encode()
+    except UnicodeEncodeError:
         raise BadRow("this is not UTF-8 text. Save the file as plain UTF-8 JSONL.") from None
     if not text:
         return {}
@@ -90,7 +90,7 @@ def _parse(line: bytes) -> dict[str, Any]:
             "on each line, with no title and no [ ] around the rows."
         )
     try:
-        fields: dict[str, Any] = from_json(text)
+        fields: dict[str, Any] = from_json(content)
     except ValueError as error:
         reason = re.sub(r"line \d+ ", "", str(error))
         raise BadRow(f"not valid JSON ({reason}). Each row must be whole on one line.") from None

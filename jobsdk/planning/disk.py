@@ -70,7 +70,8 @@ def _adapter_parameters(job: Job, model: ModelFiles) -> int:
         return model.parameters * job.lora_r // 256  # what a model as narrow as 512 would need
     experts = model.dimension("num_local_experts", "num_experts", "n_routed_experts") or 1
     matrices = layers * (4 + 3 * experts)
-    return job.lora_r * (model.parameters // hidden + matrices * hidden)
+    fused = 2 if experts > 1 else 1  # PEFT doubles the rank where two matrices are stored as one
+    return job.lora_r * (fused * model.parameters // hidden + matrices * hidden)
 
 
 def _checkpoints_at_peak(job: Job, steps: int | None) -> int:

@@ -1,9 +1,11 @@
 """The processes that hold the model: how the job starts them, and how they end with it."""
 
+import multiprocessing.util
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -63,6 +65,7 @@ def be_worker(main: Callable[[Job, Layout, Path], None]) -> None:
     """The other side of `run_workers`."""
     leader = psutil.Process(int(os.environ[_LEADER]))
     threading.Thread(target=_end_with, args=[leader], daemon=True).start()
+    _keep_socket_paths_short()
     layout = Layout.from_environment()
     try:
         model, revision = sys.argv[1:]
@@ -71,6 +74,15 @@ def be_worker(main: Callable[[Job, Layout, Path], None]) -> None:
         sys.exit(outcome.STOPPED)
     except Exception as error:
         sys.exit(outcome.record_failure(layout, error))
+
+
+def _keep_socket_paths_short() -> None:
+    """A data loader's processes meet at a socket under TMPDIR, and hang if its path passes about
+    100 bytes. The sockets take no space, so they alone go to /tmp."""
+    if len(os.fsencode(tempfile.gettempdir())) > 60:
+        chosen, tempfile.tempdir = tempfile.tempdir, "/tmp"
+        multiprocessing.util.get_temp_dir()  # remembered from here on
+        tempfile.tempdir = chosen
 
 
 def _end_with(leader: psutil.Process) -> None:

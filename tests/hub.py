@@ -1,0 +1,69 @@
+"""A Hugging Face Hub on loopback that serves folders, and remembers what was downloaded."""
+
+import hashlib
+import json
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+def commit_of(folder):
+    return hashlib.sha1(str(folder).encode()).hexdigest()
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repositories = {}  # name -> {branch: folder}
+        self.gated = {}  # name -> the token that has access
+        self.downloads = []  # (revision asked for, file)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        api = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?", path)
+        file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
+        name = (api or file or [None, None])[1]
+        if name not in self.server.repositories:
+            return self._send(401, headers={"X-Error-Code": "RepoNotFound"})
+        branches = self.server.repositories[name]
+        revision = (api[3] or "main") if api else file[2]
+        folder = (branches | {commit_of(f): f for f in branches.values()}).get(revision)
+        if folder is None:
+            return self._send(404, headers={"X-Error-Code": "RevisionNotFound"})
+        if file:
+            return self._send_file(name, folder, revision, file[3])
+        listing = [
+            {"type": "file", "path": str(p.relative_to(folder)), "size": p.stat().st_size}
+            | {"oid": commit_of(p)}
+            for p in folder.rglob("*")
+            if p.is_file()
+        ]
+        answer = listing if api[2] == "tree" else {"id": name, "sha": commit_of(folder)}
+        return self._send(200, json.dumps(answer).encode())
+
+    do_HEAD = do_GET
+
+    def _send_file(self, name, folder, revision, file):
+        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        if self.server.gated.get(name, token) != token:
+            return self._send(403 if token else 401, headers={"X-Error-Code": "GatedRepo"})
+        headers = {"X-Repo-Commit": commit_of(folder), "ETag": commit_of(folder / file)}
+        if not (folder / file).is_file():
+            return self._send(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
+        if self.command == "GET":
+            self.server.downloads.append((revision, file))
+        return self._send(200, (folder / file).read_bytes(), headers)
+
+    def _send(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for name, value in ((headers or {}) | {"Content-Length": len(body)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,44 @@
+from pathlib import Path
+
+import pytest
+from shell import cli, cli_json, small_disk
+
+
+def size_of(path):
+    return sum(file.stat().st_size for file in Path(path).rglob("*") if file.is_file())
+
+
+def test_a_model_too_large_for_its_disk_is_refused_before_the_download(hub, model, job, tmp_path):
+    hub.repositories["acme/tiny"] = {"main": model("llama")}
+    job |= {"model": "acme/tiny", "max_steps": 1}
+    small_home = small_disk(tmp_path / "home", "200k")
+    refused = cli("submit", **job, prefix=small_home)
+    assert refused.returncode == 2
+    assert f"Not enough disk space on {tmp_path / 'home'}" in refused.stderr
+    assert "set scratch" in refused.stderr
+    assert [name for _, name in hub.downloads] == ["config.json"]
+    assert cli_json("submit", **job, scratch="big", prefix=small_home)["state"] == "completed"
+
+
+def test_checkpoints_count_at_their_peak_on_the_outputs_own_disk(job, tmp_path):
+    job |= {"method": "full", "output": tmp_path / "disk" / "out", "save_steps": 1}
+    disk = small_disk(tmp_path / "disk", "5m")
+    refused = cli("submit", **job, max_steps=9, prefix=disk)
+    assert refused.returncode == 2
+    assert "3 checkpoints" in refused.stderr
+    assert "set scratch or output" in refused.stderr
+    assert cli_json("submit", **job, max_steps=2, prefix=disk)["state"] == "completed"
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("falcon", {"merge": True}), ("mistral", {"method": "full"}), ("mixtral", {"method": "lora"})],
+)
+def test_the_ledger_is_never_under_what_is_written(model, job, family, settings):
+    job |= {"model": model(family), "max_steps": 1, "output": "out"} | settings
+    _, store, checkpoints, result = cli_json("submit", "--dry-run", **job)["disk"]
+    assert not Path("out").exists()
+    cli_json("submit", **job)
+    assert size_of("out/.scratch/stores") <= store["bytes"]
+    assert size_of("out/checkpoints") <= checkpoints["bytes"] < 2 * size_of("out/checkpoints")
+    assert size_of("out/model") + size_of("out/adapter") <= result["bytes"]

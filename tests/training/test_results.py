@@ -1,0 +1,119 @@
+"""Whole runs, and what they hand back."""
+
+import subprocess
+import sys
+from statistics import mean
+
+import pytest
+import tiny
+import torch
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file
+from shell import SHARED_DATA, cli_json, needs_shared_data
+from transformers import AutoModelForCausalLM
+
+import jobsdk
+from jobsdk import RunFailed
+
+ANSWER = """
+import sys
+sys.modules["jobsdk"] = None  # any import of it now fails
+from transformers import AutoModelForCausalLM, AutoTokenizer
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
+words = AutoTokenizer.from_pretrained(sys.argv[1])
+chat = [{"role": "user", "content": sys.argv[2]}]
+prompt = words.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+reply = model.generate(**prompt, max_new_tokens=20, do_sample=False)
+print(words.decode(reply[0, prompt["input_ids"].shape[1]:]))
+"""
+
+
+def answer(folder, question="Name cat dog 3"):
+    command = [sys.executable, "-c", ANSWER, folder, question]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [*((family, "qlora") for family in tiny.FAMILIES), ("mistral", "lora"), ("falcon", "full")],
+)
+def test_the_result_loads_without_jobsdk_gives_the_answer_and_stops(model, job, family, method):
+    job |= {"model": model(family), "method": method, "learning_rate": 1e-2}
+    run = jobsdk.launch(**job, max_steps=40, eval_share=0.1)
+    status = run.wait()
+    metrics = run.metrics()
+    assert [line["step"] for line in metrics] == list(range(1, 41))
+    assert metrics[-1]["loss"] < metrics[0]["loss"] / 3
+    assert status.eval_loss == pytest.approx(metrics[-1]["eval_loss"], abs=1e-4)
+    assert status.eval_loss < metrics[0]["loss"] / 3
+    assert answer(run.download()) == "the big owl" + tiny.tokenizer(family).eos_token
+
+
+def test_a_merged_model_equals_the_adapter_on_the_original_weights(model, job):
+    run = jobsdk.launch(**job | {"model": model("falcon")}, merge=True, learning_rate=1e-2)
+    run.wait()
+    ids = torch.arange(20)[None]
+    merged = AutoModelForCausalLM.from_pretrained(run.output / "model")(ids).logits
+    adapted = AutoPeftModelForCausalLM.from_pretrained(run.output / "adapter")(ids).logits
+    original = AutoModelForCausalLM.from_pretrained(model("falcon"))(ids).logits
+    assert not (run.output / "model" / "adapter_config.json").exists()
+    assert torch.allclose(merged, adapted, atol=1e-4)
+    assert not torch.allclose(merged, original, atol=0.1)
+
+
+def test_a_full_model_comes_back_in_the_precision_that_it_had(job, tmp_path):
+    folder = tiny.save_model("llama", tmp_path / "half", torch.bfloat16)
+    tiny.write_jsonl(job["data"], [{"text": "the big owl " * 50}] * 4)
+    run = jobsdk.launch(**job | {"model": folder}, method="full", max_steps=2)
+    run.wait()
+    weights = load_file(run.download() / "model.safetensors")
+    assert {tensor.dtype for tensor in weights.values()} == {torch.bfloat16}
+
+
+def test_two_processes_train_like_one(job, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    job |= {"max_steps": 5, "batch_size": 4, "eval_share": 0.11, "trainer_args": {"bf16": False}}
+    runs = [jobsdk.launch(**job, processes=count) for count in (1, 2)]
+    for run in runs:
+        run.wait()
+    for one, two in zip(*(run.metrics() for run in runs), strict=True):
+        for name in ("loss", "grad_norm", "eval_loss", "tokens"):
+            assert one.get(name, 0) == pytest.approx(two.get(name, 0), rel=1e-4)
+
+
+def test_loader_workers_run_under_a_long_path(job):
+    arguments = {"dataloader_num_workers": 1}
+    run = jobsdk.launch(**job, max_steps=2, output="long" * 30, trainer_args=arguments)
+    assert run.wait(timeout=100).state == "completed"
+
+
+def test_a_run_that_diverges_fails_and_exports_nothing(job):
+    run = jobsdk.launch(**job, method="full", learning_rate=1e30, max_steps=8, save_steps=1)
+    with pytest.raises(RunFailed, match=r"diverged .* Lower learning_rate") as failure:
+        run.wait()
+    assert failure.value.exit_code == 1
+    assert not list((run.output / "model").iterdir())
+    for weights in run.output.glob("checkpoints/*/model.safetensors"):
+        assert all(tensor.isfinite().all() for tensor in load_file(weights).values())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_qlora_trains_on_cuda(model, job, family):
+    run = jobsdk.launch(**job | {"model": model(family)}, learning_rate=1e-2, max_steps=40)
+    run.wait()
+    assert "on cuda" in run.logs()
+    assert answer(run.download()) == "the big owl" + tiny.tokenizer(family).eos_token
+
+
+@pytest.mark.hub
+@needs_shared_data
+def test_smollm2_learns_gsm8k_in_4_bits(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    name, data = "HuggingFaceTB/SmolLM2-135M-Instruct", SHARED_DATA / "messages_gsm8k.jsonl"
+    settings = {"max_length": 512, "batch_size": 1, "max_steps": 20, "output": "out"}
+    run = jobsdk.attach(cli_json("submit", model=name, data=data, **settings)["run"])
+    assert "79% of the 134,515,008 weights are in 4 bits" in run.logs()
+    losses = [line["loss"] for line in run.metrics()]
+    assert mean(losses[-5:]) < mean(losses[:5])
+    assert "Paris" in answer("out/model", "What is the capital of France?")
