@@ -7,12 +7,12 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
 logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
 
 import pytest  # noqa: E402
-import tiny  # noqa: E402
 import torch  # noqa: E402
-from hub import Hub  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 import jobsdk  # noqa: E402
+import tiny  # noqa: E402
+from hub import Hub  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from shell import cli
 
 HEAVY = {"torch", "transformers", "huggingface_hub", "numpy", "pydantic"}

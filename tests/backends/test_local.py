@@ -11,11 +11,11 @@ from pathlib import Path
 
 import psutil
 import pytest
-import tiny
-from shell import JOBSDK, cli, cli_json, small_disk, until
 
 import jobsdk
+import tiny
 from jobsdk import InputError, JobsdkError, RunFailed
+from shell import JOBSDK, cli, cli_json, small_disk, until
 
 ENDLESS = {"max_steps": 10**6, "logging_steps": 1}
 

@@ -2,11 +2,11 @@ import re
 
 import numpy as np
 import pytest
-import tiny
 import trl
 from hypothesis import given
 from hypothesis import strategies as st
 
+import tiny
 from jobsdk.data.encoding import Encoded, Encoder
 from jobsdk.data.examples import Completion, Conversation, Text
 from jobsdk.data.jsonl import BadRow

@@ -2,11 +2,11 @@ import json
 from pathlib import Path
 
 import pytest
-from tiny import chat
 
 from jobsdk import InputError, Job
 from jobsdk.data import jsonl
 from jobsdk.data.examples import Completion, Conversation, Text, read_examples
+from tiny import chat
 
 ROW = json.dumps(chat("Hi", "Grüß dich"), ensure_ascii=False)
 CLEAN = Conversation(chat("Hi", "Grüß dich")["messages"], [1])

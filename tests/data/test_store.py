@@ -3,17 +3,17 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-import tiny
 from hypothesis import given
 from hypothesis import strategies as st
-from shell import SHARED_DATA, cli_json, needs_shared_data
 from transformers import AutoTokenizer
 
 import jobsdk
+import tiny
 from jobsdk import InputError, JobsdkError
 from jobsdk.data import writer
 from jobsdk.data.order import row_at
 from jobsdk.data.packing import pack
+from shell import SHARED_DATA, cli_json, needs_shared_data
 
 
 def documents(store):

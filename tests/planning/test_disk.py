@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+
 from shell import cli, cli_json, small_disk
 
 

@@ -5,15 +5,15 @@ import shutil
 from pathlib import Path
 
 import pytest
-import tiny
 import torch
 import transformers
-from hub import commit_of
 from safetensors.torch import load_file
-from shell import cli, cli_json
 
 import jobsdk
+import tiny
+from hub import commit_of
 from jobsdk import InputError
+from shell import cli, cli_json
 
 TOKEN = "hf_" + "x9Y8" * 9
 

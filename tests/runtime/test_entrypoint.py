@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from shell import ROOT, small_disk
 
 CACHES = [

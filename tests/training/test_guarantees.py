@@ -4,13 +4,13 @@ from pathlib import Path
 from uuid import uuid4
 
 import pytest
-import tiny
 import torch
 from accelerate.state import AcceleratorState
 from bitsandbytes.nn import Linear4bit
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import jobsdk
+import tiny
 from jobsdk import InputError, Job, JobsdkError
 from jobsdk.runtime.layout import Layout
 from jobsdk.training import hardware, loading

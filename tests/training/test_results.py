@@ -5,15 +5,15 @@ import sys
 from statistics import mean
 
 import pytest
-import tiny
 import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
-from shell import SHARED_DATA, cli_json, needs_shared_data
 from transformers import AutoModelForCausalLM
 
 import jobsdk
+import tiny
 from jobsdk import RunFailed
+from shell import SHARED_DATA, cli_json, needs_shared_data
 
 ANSWER = """
 import sys
