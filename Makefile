@@ -8,11 +8,12 @@ READY := $(VENV)/.ready
 install: $(READY)
 
 # torch comes first and by version: 2.13.0 is the release that jobsdk is tested with.
-$(READY): pyproject.toml
+# The constraints make the tests run on the versions that a container installs.
+$(READY): pyproject.toml entrypoints/requirements.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jobsdk needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet --editable '.[train,dev]'
+	$(BIN)/python -m pip install --quiet --constraint entrypoints/requirements.txt --editable '.[train,sagemaker,dev]'
 	touch $@
 
 demo: $(READY)

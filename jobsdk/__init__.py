@@ -13,13 +13,15 @@ if TYPE_CHECKING:
     from jobsdk.data.preparation import prepare
     from jobsdk.data.store import open_store
     from jobsdk.job import Job
-    from jobsdk.run import Run, attach, launch, list_runs
+    from jobsdk.plans import Plan, launch, plan
+    from jobsdk.run import Run, attach, list_runs
     from jobsdk.status import Status
 
 __all__ = [
     "InputError",
     "Job",
     "JobsdkError",
+    "Plan",
     "Run",
     "RunFailed",
     "Status",
@@ -27,16 +29,19 @@ __all__ = [
     "launch",
     "list_runs",
     "open_store",
+    "plan",
     "prepare",
 ]
 
 # Loaded on first use: a job imports this package before it has moved the libraries' caches.
 _MODULES = {
     "Job": "job",
+    "Plan": "plans",
+    "plan": "plans",
     "Run": "run",
     "Status": "status",
     "attach": "run",
-    "launch": "run",
+    "launch": "plans",
     "list_runs": "run",
     "open_store": "data.store",
     "prepare": "data.preparation",

@@ -4,16 +4,18 @@ Commands import what they need when they run, which keeps `--help` quick.
 """
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Annotated, Any
+from getpass import getpass
+from typing import Annotated, Any, Literal
 
 import typer
 
 import jobsdk
-from jobsdk.errors import JobsdkError, RunFailed
+from jobsdk.errors import InputError, JobsdkError, RunFailed
 
 app = typer.Typer(
     help="Name a model and a data file, and get a fine-tuned model back.",
@@ -35,11 +37,12 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 def submit(
     words: Words = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check the job and print it. Start nothing.")
+        bool,
+        typer.Option("--dry-run", help="Print the plan, or SageMaker's request. Start nothing."),
     ] = False,
     detach: Annotated[bool, typer.Option("--detach", help="Return once it has started.")] = False,
     yes: Annotated[
-        bool, typer.Option("--yes", "-y", help="Ask no question. A local run asks none.")
+        bool, typer.Option("--yes", "-y", help="Do not ask before spending money.")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -47,17 +50,37 @@ def submit(
     from jobsdk.jobfile import from_words
 
     with _reporting_errors(as_json):
-        job = from_words(words or [])
-        if dry_run:
-            _print_dry_run(job, as_json)
+        planned = jobsdk.plan(from_words(words or []))
+        planned.require_fit()
+        costs_money = planned.job.backend == "sagemaker"
+        if dry_run and costs_money:
+            print(json.dumps(planned.request(), indent=2))
             return
-        run = jobsdk.launch(job)
+        if dry_run:
+            _print(as_json, planned.as_dict(), repr(planned))
+            return
+        if costs_money:
+            print(planned, file=sys.stderr)
+            if sys.stdin.isatty() and not yes and not typer.confirm("Start it?", err=True):
+                raise InputError("Nothing was started.")
+        run = planned.launch()
         if detach:
             print(run.how_to_return(), file=sys.stderr)
-            _print(as_json, asdict(run.status()), run.id)
+            _print(as_json, asdict(run.status(with_progress=False)), run.id)
         else:
             print(f"Started run {run.id}", file=sys.stderr)
             _wait(run, as_json)
+
+
+@app.command()
+def plan(words: Words = None, as_json: Json = False) -> None:
+    """Show where a job would run and the disk that it needs."""
+    from jobsdk.jobfile import from_words
+
+    with _reporting_errors(as_json):
+        planned = jobsdk.plan(from_words(words or []))
+        _print(as_json, planned.as_dict(), repr(planned))
+        raise typer.Exit(0 if planned.fits else 2)
 
 
 @app.command()
@@ -117,7 +140,7 @@ def download(
     destination: Annotated[str | None, typer.Argument(help="A new or empty folder.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Copy a completed run's model to a folder, or print where it lies."""
+    """Bring a completed run's model to a folder, and print its path."""
     with _reporting_errors(as_json):
         path = str(jobsdk.attach(run_id).download(destination))
         _print(as_json, {"run": run_id, "path": path}, path)
@@ -126,14 +149,22 @@ def download(
 @app.command("list")
 def list_runs(as_json: Json = False) -> None:
     """List the runs, the newest first."""
+    from jobsdk.display import table
+
     with _reporting_errors(as_json):
-        statuses = [run.status() for run in jobsdk.list_runs()]
+        statuses = []
+        for run in jobsdk.list_runs():
+            try:
+                statuses.append(run.status(with_progress=False))
+            except JobsdkError as error:  # such as a job in an account that is not logged in to
+                print(f"{run.id}: {error}", file=sys.stderr)
         if as_json:
             print(json.dumps([asdict(status) for status in statuses]))
             return
         rows = [
             (
                 status.run,
+                status.backend,
                 status.state,
                 f"{status.step}/{status.steps}" if status.steps else "",
                 "" if status.loss is None else f"{status.loss:.3f}",
@@ -141,7 +172,46 @@ def list_runs(as_json: Json = False) -> None:
             )
             for status in statuses
         ]
-        _print_table([("RUN", "STATE", "STEP", "LOSS", "OUTPUT"), *rows])
+        print(table([("RUN", "BACKEND", "STATE", "STEP", "LOSS", "OUTPUT"), *rows]))
+
+
+@app.command()
+def doctor(words: Words = None, as_json: Json = False) -> None:
+    """Check credentials, role, bucket, quota, Hub access, Docker and GPU."""
+    from jobsdk.display import table
+    from jobsdk.doctor import ANY_MODEL, examine
+    from jobsdk.jobfile import from_words
+
+    with _reporting_errors(as_json):
+        findings = examine(from_words(words or [], model=ANY_MODEL, data=".", backend="sagemaker"))
+        rows = [(f.check, f.result, f.detail) for f in findings]
+        _print(as_json, [asdict(finding) for finding in findings], table(rows))
+        raise typer.Exit(int(any(f.needed and f.result == "problem" for f in findings)))
+
+
+@app.command()
+def secret(
+    kind: Annotated[Literal["hf", "wandb"], typer.Argument(help="Whose token it is.")],
+    region: Annotated[str | None, typer.Option(help="The region of your jobs.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Put a Hub or W&B token in Secrets Manager, for jobs on SageMaker.
+
+    It is typed unseen or piped in, never given as an argument. An empty answer takes HF_TOKEN or
+    your Hub login, or WANDB_API_KEY.
+    """
+    from huggingface_hub import get_token
+
+    from jobsdk.aws import clients, secrets
+
+    with _reporting_errors(as_json):
+        at_terminal = sys.stdin.isatty()
+        typed = getpass("Token (empty for your own): ") if at_terminal else sys.stdin.readline()
+        token = typed.strip() or (get_token() if kind == "hf" else os.getenv("WANDB_API_KEY"))
+        if not token:
+            raise InputError(f"No token was given. Type it, or pipe it to `jobsdk secret {kind}`.")
+        arn = secrets.store(clients.Aws(region), f"jobsdk/{kind}", token)
+        _print(as_json, {"secret": arn}, arn)
 
 
 @contextmanager
@@ -176,7 +246,7 @@ def _print(as_json: bool, value: object, text: str) -> None:
 
 
 def _print_status(status: "jobsdk.Status", as_json: bool) -> None:
-    from jobsdk.display import describe
+    from jobsdk.display import describe, table
 
     progress = describe(status)
     fields = {
@@ -184,32 +254,8 @@ def _print_status(status: "jobsdk.Status", as_json: bool) -> None:
         "state": f"running: {progress}" if status.state == "running" else progress,
         "model": status.model,
         "output": status.output,
+        "billed": status.instance_type
+        and f"{status.billed_seconds:,} s on {status.instance_count} x {status.instance_type}",
         "cause": status.cause,
     }
-    if as_json:
-        print(json.dumps(asdict(status)))
-    else:
-        _print_table([(name, value) for name, value in fields.items() if value])
-
-
-def _print_dry_run(job: "jobsdk.Job", as_json: bool) -> None:
-    from rich.filesize import decimal
-
-    from jobsdk.backends.submission import check
-
-    submission = check(job)
-    if as_json:
-        disk = [{"what": w.what, "path": str(w.path), "bytes": w.size} for w in submission.writes]
-        print(json.dumps({"job": submission.job.model_dump(), "disk": disk}))
-        return
-    settings = submission.job.model_dump(exclude_defaults=True)
-    _print_table([(key, str(value)) for key, value in settings.items()])
-    print()
-    _print_table([(w.what, decimal(w.size), str(w.path)) for w in submission.writes])
-
-
-def _print_table(rows: list[tuple[str, ...]]) -> None:
-    """Plain columns that are never wrapped or cut, so that ids and paths can be copied."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    _print(as_json, asdict(status), table([(k, v) for k, v in fields.items() if v]))

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Self
 
@@ -29,7 +30,15 @@ def describe(status: Status) -> str:
         parts.append(f"{status.tokens_per_second:,.0f} tokens/s")
     if running and status.seconds_left:
         parts.append(f"{timedelta(seconds=status.seconds_left)} left")
+    if status.cost_usd:
+        parts.append(f"about ${status.cost_usd:,.2f}")
     return "  ".join(parts)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Plain columns that are never wrapped or cut, so that ids and paths can be copied."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 class ProgressDisplay:

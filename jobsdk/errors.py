@@ -16,6 +16,10 @@ class InputError(JobsdkError, ValueError):
     exit_code = 2
 
 
+class Unreachable(JobsdkError):
+    """A service did not answer, or asked for patience. The same call may work later."""
+
+
 class RunFailed(JobsdkError):
     """A run ended in failure. `cause` says why, and `log_tail` is the end of its log."""
 

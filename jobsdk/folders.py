@@ -1,9 +1,17 @@
-"""Guards that keep jobsdk from writing over what a user already has."""
+"""The folders that jobsdk writes to, and guards against writing over what a user has."""
 
 import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from jobsdk.errors import InputError
+
+
+def home() -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    return Path(os.environ.get("JOBSDK_HOME") or f"{state}/jobsdk").expanduser().absolute()
 
 
 def holds_data(path: Path) -> bool:
@@ -12,10 +20,19 @@ def holds_data(path: Path) -> bool:
     return os.path.lexists(path)
 
 
-def require_empty(folder: Path, setting: str) -> None:
+@contextmanager
+def filling(folder: Path, setting: str) -> Iterator[None]:
+    """Write into a new or empty folder. If that fails it is left empty, so that half a result
+    does not look whole and another try is not refused."""
     if holds_data(folder):
         raise InputError(f"{setting}={folder} is not empty. Choose a new or empty folder.")
     make_folder(folder, setting)
+    try:
+        yield
+    except BaseException:
+        for path in folder.iterdir():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        raise
 
 
 def make_folder(folder: Path, setting: str) -> None:

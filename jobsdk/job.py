@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -13,12 +14,13 @@ from pydantic import (
     Field,
     JsonValue,
     ValidationError,
-    model_validator,
 )
 from pydantic_core import ErrorDetails
 
 from jobsdk import keys
+from jobsdk.combinations import MAX_RUNTIME_SECONDS, check_combinations
 from jobsdk.errors import InputError
+from jobsdk.keys import on_s3
 
 
 def _number(value: Any) -> Any:
@@ -33,13 +35,26 @@ def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _items(value: Any) -> Any:
+    return re.findall(r"[^\s,\[\]]+", value) if isinstance(value, str) else value
+
+
+def _words(value: Any) -> Any:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, bool) else value
+
+
 Integer = Annotated[int, BeforeValidator(_number), Field(lt=2**32)]
 Number = Annotated[float, BeforeValidator(_number)]
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 AnyCase = BeforeValidator(_lower)
 Column = Annotated[Literal["messages", "prompt", "completion", "text", "tools"], AnyCase]
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
-VariableValue = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+Value = Annotated[str, Field(pattern=r"^[^\x00]*$"), BeforeValidator(_as_text)]
+Items = Annotated[tuple[Text, ...], BeforeValidator(_items)]
 
 
 class Job(BaseModel):
@@ -59,15 +74,15 @@ class Job(BaseModel):
     )
 
     model: Text
-    """A Hugging Face Hub id or a folder."""
+    """A Hugging Face Hub id, a folder or an `s3://` prefix."""
     revision: Text | None = None
     """Branch, tag or commit of a Hub model. It is pinned to a commit at launch."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
     data: Text
-    """A JSONL file of `messages`, `prompt` and `completion`, or `text`."""
+    """A JSONL file, or a folder of them, here or on `s3://`."""
     eval_data: Text | None = None
-    """A JSONL file to measure the evaluation loss on."""
+    """Data to measure the evaluation loss on."""
     eval_share: Number | None = Field(None, gt=0, lt=1)
     """Share of `data` to hold out for evaluation, in place of `eval_data`."""
     columns: dict[Column, Text] = {}
@@ -108,89 +123,114 @@ class Job(BaseModel):
     trainer_args: dict[str, JsonValue] = {}
     """Further arguments for TRL's `SFTConfig`, as `{weight_decay: 0.01}`."""
 
-    backend: Annotated[Literal["local"], AnyCase] = "local"
-    """Where the job runs."""
+    backend: Annotated[Literal["local", "docker", "sagemaker"], AnyCase] = "local"
+    """`local`, `docker` or `sagemaker`, which `instance_type` implies."""
     output: Text | None = None
-    """Folder for the results. Unset, `outputs/<run id>`."""
+    """Folder for the results; on SageMaker also an `s3://` prefix. Unset, `outputs/<run id>`."""
     scratch: Text | None = None
-    """Folder for caches and working files. Unset, your Hub cache and `<output>/.scratch`."""
+    """Folder for caches and working files; on SageMaker, an `s3://` prefix for uploads."""
     processes: Integer | None = Field(None, ge=1)
-    """Training processes, one per GPU. Unset, as many GPUs as divide `batch_size`."""
-    environment: dict[VariableName, VariableValue] = {}
+    """Training processes on each host. Unset, as many GPUs as divide `batch_size`."""
+    environment: dict[VariableName, Value] = {}
     """Environment variables for the job. Not for secrets."""
+    region: Annotated[str, Field(pattern=r"^[a-z]+(-[a-z]+)+-\d+$"), AnyCase] | None = None
+    """AWS region. Unset, that of your AWS configuration."""
+
+    image: Annotated[str, Field(pattern=r"^\w\S*$")] | None = None
+    """Container image. Unset, AWS's PyTorch 2.13 image."""
+    enable_network_isolation: bool = False
+    """Cut the container off from the network. Needs your own `image` and no Hub model."""
+    docker_memory_gb: Number | None = Field(None, ge=0.01)
+    """Limit on the container's RAM in Docker."""
+    docker_system_disk_gb: Number | None = Field(None, ge=1e-5)
+    """Make Docker's system disk read-only but for a home folder of this size."""
+    docker_args: Annotated[tuple[Text, ...], BeforeValidator(_words)] = ()
+    """Further arguments for `docker run`."""
+
+    instance_type: Annotated[Text, AnyCase] | None = None
+    """As `ml.g5.2xlarge`. Unset, the one with the lowest hourly price that should hold the job."""
+    instance_count: Integer = Field(1, ge=1)
+    """Hosts, each with a full copy of the model."""
+    spot: bool = False
+    """Use spot capacity. An interrupted job goes on from its last checkpoint."""
+    role: Text | None = None
+    """Name or ARN of the job's IAM role. Unset, `$JOBSDK_ROLE`, or in a notebook its own."""
+    volume_size_in_gb: Integer | None = Field(None, ge=1)
+    """Size of the volume. Unset, what the job needs."""
+    max_runtime_in_seconds: Integer | None = Field(None, ge=1, le=MAX_RUNTIME_SECONDS)
+    """Stop the job after this long. Unset, the most that the account allows."""
+    max_wait_time_in_seconds: Integer | None = Field(None, ge=1)
+    """With `spot`, the limit on waiting and running together. Unset, a day more, up to 28."""
+    keep_alive_period_in_seconds: Integer | None = Field(None, ge=1)
+    """Keep the instances as a warm pool for this long afterwards. It is billed."""
+    training_plan_arn: Text | None = None
+    """Run on this training plan's reserved capacity."""
+    subnets: Items = ()
+    """Run inside a VPC, in these subnets."""
+    security_group_ids: Items = ()
+    """The security groups to go with `subnets`."""
+    kms_key_id: Text | None = None
+    """KMS key for uploads, results and an EBS volume."""
+    tags: dict[Text, Value] = {}
+    """Tags for the training job."""
+
+    script: Text | None = None
+    """Your own Python script, to run in place of jobsdk's training."""
+    source_dir: Text | None = None
+    """The folder that `script` lies in and needs. Unset, the script goes alone."""
+    hyperparameters: dict[Text, Value] = {}
+    """Arguments for `script`, passed as `--key value`. Not for secrets."""
 
     def __init__(self, /, **settings: Any) -> None:
         given = {k: v for k, v in keys.normalise(settings).items() if v is not None}
         keys.refuse_unknown(given, type(self).model_fields)
+        if "instance_type" in given:
+            given.setdefault("backend", "sagemaker")
         try:
             super().__init__(**anchor_paths(given, Path.cwd()))
         except ValidationError as error:
             raise InputError("\n".join(map(_explain, error.errors()))) from None
-
-    @model_validator(mode="after")
-    def _check_combinations(self) -> Self:
-        keys.refuse_reserved(self.trainer_args, self.environment)
-        for key in ("model", *_PATH_KEYS):
-            if re.match(r"\w+://", getattr(self, key) or ""):
-                kind = "a Hub id or a folder" if key == "model" else "a path on this machine"
-                raise ValueError(f"{key} is a URL, but must be {kind}.")
-        if self.method == "full":
-            for key in ("merge", "lora_r", "lora_alpha", "lora_dropout"):
-                if getattr(self, key) != type(self).model_fields[key].default:
-                    raise ValueError(
-                        f"{key}={getattr(self, key)} needs an adapter, and method=full has none. "
-                        f"Remove {key}, or set method=lora or method=qlora."
-                    )
-        if self.eval_data and self.eval_share:
-            raise ValueError("eval_data and eval_share are both set. Keep one of them.")
-        if self.revision and self.model_folder:
-            raise ValueError(f"revision is for Hub models, but model is the folder {self.model}.")
-        if self.processes and self.batch_size % self.processes:
-            raise ValueError(
-                f"batch_size={self.batch_size} cannot be shared evenly by "
-                f"processes={self.processes}. Make batch_size a multiple of {self.processes}."
-            )
-        return self
+        keys.refuse_reserved(self.model_dump(include=set(keys.MAPPINGS)), self.docker_args)
+        check_combinations(self)
 
     @property
-    def model_folder(self) -> Path | None:
-        """The model's folder, or None for a Hub model."""
-        path = Path(self.model)
-        return path if path.is_absolute() else None
+    def from_hub(self) -> bool:
+        return not (os.path.isabs(self.model) or on_s3(self.model))
+
+    @property
+    def reports_to_wandb(self) -> bool:
+        return "wandb" in str(self.trainer_args.get("report_to"))
 
     def replace(self, **settings: Any) -> Self:
         """A copy with some settings changed, checked like a new job."""
-        return type(self)(**self.model_dump() | keys.normalise(settings))
-
-
-_PATH_KEYS = ("data", "eval_data", "output", "scratch")
+        return type(self)(**self.model_dump(exclude_unset=True) | keys.normalise(settings))
 
 
 def anchor_paths(settings: Mapping[str, Any], base: Path) -> dict[str, Any]:
     """Resolve the settings that are paths against `base`. Hub ids stay as they are."""
     # os.path, because pathlib raises on names such as "~draft.jsonl" or one that is too long.
     anchored = dict(settings)
-    for key in ("model", *_PATH_KEYS):
+    for key in keys.PATHS:
         value = settings.get(key)
         if not isinstance(value, str | os.PathLike):
             continue
         text = os.fspath(value)
-        if not text or "://" in text or "\0" in text:
+        inside_source_dir = key == "script" and settings.get("source_dir")
+        if not text or "://" in text or "\0" in text or inside_source_dir:
             continue
         path = base / os.path.expanduser(text)
         could_be_hub_id = key == "model" and isinstance(value, str) and text[0] not in "./~"
         if not could_be_hub_id or os.path.exists(path):
-            anchored[key] = os.path.abspath(path)
+            folder_of_data = key.endswith("data") and text.endswith("/")
+            anchored[key] = os.path.abspath(path) + "/" * folder_of_data
     return anchored
 
 
 def _explain(error: ErrorDetails) -> str:
     message = error["msg"].removeprefix("Value error, ")
-    if not error["loc"]:
-        return message
     key = ".".join(str(part) for part in error["loc"][:2] if part != "[key]")
     if error["type"] == "missing":
         return f"{key} is required. {Job.model_fields[key].description}"
-    if error["loc"][0] not in ("environment", "trainer_args"):  # their values may be secrets
+    if error["loc"][0] not in keys.MAPPINGS:  # their values may be secrets
         key += f"={error['input']!r:.80}"
     return f"{key}: {message.removeprefix('Input ')}."

@@ -23,7 +23,6 @@ MAX_ALIASES = 16
 
 JobSource = Job | str | os.PathLike[str] | None
 
-_MAPPINGS = ("columns", "environment", "trainer_args")
 _UNSET = ("", "~", "null", "Null", "NULL", "None")
 
 
@@ -35,7 +34,7 @@ def as_job(source: JobSource, settings: Mapping[str, Any]) -> Job:
     return Job(**saved | keys.normalise(settings))
 
 
-def from_words(words: Sequence[str]) -> Job:
+def from_words(words: Sequence[str], **defaults: Any) -> Job:
     """A job from a command line: an optional file, then `key=value` and `key.entry=value`."""
     settings: dict[str, Any] = {}
     if words and ("=" not in words[0] or os.path.isfile(words[0])):
@@ -49,12 +48,14 @@ def from_words(words: Sequence[str]) -> Job:
                 "quote a value that has spaces, and give a job file first."
             )
         _assign(settings, *word.split("=", 1))
-    return Job(**settings)
+    return Job(**defaults | settings)
 
 
 def _assign(settings: dict[str, Any], dotted: str, text: str) -> None:
     first, *entries = dotted.split(".")
     key = keys.spell(first)
+    if entries and key != "trainer_args":
+        entries = [".".join(entries)]  # only trainer_args nest
     if len(entries) > MAX_DEPTH:
         raise InputError(f"{key} is nested {len(entries)} deep; the limit is {MAX_DEPTH}.")
     value: Any = text
@@ -62,7 +63,7 @@ def _assign(settings: dict[str, Any], dotted: str, text: str) -> None:
         value = _parse(text, f"The value of {dotted}", typed=True)
     elif not entries and text in _UNSET:
         value = None
-    elif not entries and key in _MAPPINGS:
+    elif not entries and key in keys.MAPPINGS:
         value = _parse(text, f"The value of {dotted}", typed=False)
     *parents, last = key, *entries
     for parent in parents:

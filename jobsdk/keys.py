@@ -1,11 +1,14 @@
 """Setting names: the spellings that are accepted, and what to say about the rest."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from jobsdk.errors import InputError, did_you_mean
 from jobsdk.runtime.caches import CACHE_VARIABLES
+
+PATHS = ("model", "data", "eval_data", "output", "scratch", "script", "source_dir")
+MAPPINGS = ("columns", "environment", "hyperparameters", "tags", "trainer_args")
 
 # Other tools' names for our settings, which spelling alone would not lead to.
 _OTHER_NAMES = {
@@ -30,6 +33,12 @@ _OTHER_NAMES = {
     "out": "output",
     "output_dir": "output",
     "cache_dir": "scratch",
+    "entry_point": "script",
+    "image_uri": "image",
+    "max_run": "max_runtime_in_seconds",
+    "max_wait": "max_wait_time_in_seconds",
+    "output_path": "output",
+    "use_spot_instances": "spot",
     "per_device_train_batch_size": "batch_size",
     "gradient_accumulation_steps": "batch_size",
     **{
@@ -96,12 +105,20 @@ _UNSUPPORTED = {
     "truncation_mode",
 }
 
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY)$", re.IGNORECASE)
-_SECRET_VALUE = re.compile(r"\bhf_[A-Za-z0-9]{30,}|://[^/\s:]*:[^/\s]+@")
-_SECRET_ADVICE = (
-    "looks like a secret, and a job's settings are saved in plain text. Export it in your shell, "
-    "which a local run inherits, or for the Hub run `hf auth login`."
+_SECRET_NAME = re.compile(
+    r"(^|[_-])(?<!pad_)(?<!eos_)(?<!bos_)(TOKEN|SECRET|PASSWORD|API[_-]?KEY|ACCESS_KEY)$",
+    re.IGNORECASE,
 )
+_SECRET_VALUE = re.compile(r"\bhf_[A-Za-z0-9]{30,}|\bwandb_v1_\w{30,}|://[^/\s:]*:[^/\s]+@")
+_SECRET_ADVICE = (
+    "looks like a secret, and a job's settings are saved and shown in plain text. For SageMaker, "
+    "put it in Secrets Manager with `jobsdk secret hf` or `jobsdk secret wandb`. Local and Docker "
+    "runs take your `hf auth login`, and HF_TOKEN and WANDB_API_KEY from your shell."
+)
+
+
+def on_s3(location: str | None) -> bool:
+    return location is not None and location.startswith("s3://")
 
 
 def spell(key: object) -> str:
@@ -132,18 +149,19 @@ def _explain_unknown(key: str, known: Collection[str]) -> str:
     return f"Unknown setting {key!r:.80}.{advice}"
 
 
-def refuse_reserved(trainer_args: Mapping[str, Any], environment: Mapping[str, str]) -> None:
+def refuse_reserved(mappings: Mapping[str, Mapping[str, Any]], docker_args: Iterable[str]) -> None:
     """Refuse entries that hold a secret or would override what jobsdk must decide."""
-    for name in trainer_args:
+    arguments = dict(word.split("=")[-2:] for word in docker_args if "=" in word)
+    for group, entries in {**mappings, "docker_args": arguments}.items():
+        for name, value in entries.items():
+            switch = str(value).lower() in ("true", "false")  # as in add_eos_token or use_token
+            if (_SECRET_NAME.search(name) and not switch) or _SECRET_VALUE.search(str(value)):
+                raise InputError(f"{group}.{name} {_SECRET_ADVICE}")
+    for name in mappings["trainer_args"]:
         if name in _DECIDED_BY:
             raise InputError(f"trainer_args.{name} is decided by {_DECIDED_BY[name]}. Set that.")
         if name in _UNSUPPORTED:
             raise InputError(f"trainer_args.{name} is not supported. Remove it.")
-    for name in environment:
-        if name in CACHE_VARIABLES:
+    for name in mappings["environment"]:
+        if name in CACHE_VARIABLES or name.startswith("JOBSDK_"):
             raise InputError(f"environment.{name} is set by jobsdk. To move caches, set scratch.")
-    for group, entries in (("trainer_args", trainer_args), ("environment", environment)):
-        for name, value in entries.items():
-            secret_name = _SECRET_NAME.search(name) and name != "pad_token"
-            if secret_name or _SECRET_VALUE.search(str(value)):
-                raise InputError(f"{group}.{name} {_SECRET_ADVICE}")

@@ -9,11 +9,15 @@ import re
 import sys
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from mmap import mmap
 from typing import Self
 
 PROGRESS_PREFIX = "[jobsdk] phase="
 NOTE_PREFIX = "[jobsdk] note: "
+METRICS_PREFIX = "[jobsdk] metrics="
+LOG_METRICS = "JOBSDK_LOG_METRICS"
+"""Set where metrics.jsonl cannot be read until the job has ended."""
 REPORT_SECONDS = 5
 
 
@@ -44,6 +48,20 @@ class Progress:
         }
         return cls(phase=phase.strip(), **figures)  # type: ignore[arg-type]
 
+    @classmethod
+    def last_in(cls, log: bytes | bytearray | mmap) -> Self:
+        """The latest phase, with the last figures of training once that is over."""
+        whole_lines = log.rfind(b"\n") + 1
+
+        def last(phase: str) -> Self | None:
+            start = log.rfind((PROGRESS_PREFIX + phase).encode(), 0, whole_lines)
+            line = log[start : log.find(b"\n", start)].decode(errors="replace")
+            return cls.parse(line) if start >= 0 else None
+
+        latest = last("") or cls()
+        trained = last("train") if latest.phase == "export" else None
+        return replace(trained, phase=latest.phase) if trained else latest
+
 
 class Meter:
     """Reports how much of a phase is done, every few seconds."""
@@ -67,6 +85,11 @@ class Meter:
 def note(sentence: str) -> None:
     if os.environ.get("LOCAL_RANK", "0") == "0":
         _log(NOTE_PREFIX + " ".join(sentence.splitlines()))
+
+
+def log_metrics(line: str) -> None:
+    if os.environ.get(LOG_METRICS):
+        _log(METRICS_PREFIX + line)
 
 
 def _log(line: str) -> None:

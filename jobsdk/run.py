@@ -1,23 +1,21 @@
 """`Run`: a handle on a launched job, which any process can get back from its id."""
 
-import json
 import os
-import shutil
+import re
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from jobsdk.backends.local import LocalRun
-from jobsdk.backends.records import Record, run_ids
+from jobsdk.backends.protocol import Backend
+from jobsdk.backends.records import SAGEMAKER_PREFIX, Record, is_run_id, run_ids
 from jobsdk.display import ProgressDisplay
-from jobsdk.errors import InputError, JobsdkError, RunFailed
-from jobsdk.folders import require_empty
-from jobsdk.jobfile import JobSource, as_job
+from jobsdk.errors import InputError, JobsdkError, RunFailed, Unreachable, did_you_mean
+from jobsdk.keys import on_s3
 from jobsdk.status import Status
 
-_POLL_SECONDS = 0.2
+_PATIENCE_SECONDS = 600
 _TAIL_LINES = 20
 _TAIL_BYTES_PER_LINE = 2000
 
@@ -27,28 +25,30 @@ class Run:
 
     def __init__(self, record: Record) -> None:
         self._record = record
-        self._backend = LocalRun(record)
+        self._backend: Backend
+        if record.job["backend"] == "sagemaker":
+            from jobsdk.backends.sagemaker.run import SageMakerRun  # slow to import
+
+            self._backend = SageMakerRun(record)
+        else:
+            self._backend = LocalRun(record)
 
     @property
     def id(self) -> str:
         return self._record.id
 
-    @property
-    def output(self) -> Path:
-        """The folder that holds `model/`, `checkpoints/` and `metrics.jsonl`."""
-        return self._backend.output
-
     def __repr__(self) -> str:
-        return f"<Run {self.id}: {self.status().state}>"
+        return f"<Run {self.id} on {self._record.job['backend']}>"
 
-    def status(self) -> Status:
-        return self._backend.status()
+    def status(self, *, with_progress: bool = True) -> Status:
+        """Without progress, a SageMaker job's log is not fetched."""
+        return self._backend.status(with_progress=with_progress)
 
     def wait(self, timeout: float | None = None) -> Status:
         """Show progress on standard error until the run is completed or stopped.
 
-        Raises `RunFailed` if it fails, and `TimeoutError` after `timeout` seconds. The run goes on
-        after a time-out or Ctrl-C.
+        Raises `RunFailed` if it fails or reaches SageMaker's time limit, and `TimeoutError` after
+        `timeout` seconds. The run goes on after a time-out or Ctrl-C.
         """
         began = time.monotonic()
         try:
@@ -61,9 +61,12 @@ class Run:
         except KeyboardInterrupt:
             print(self.how_to_return(), file=sys.stderr)
             raise
-        if status.state == "failed":
+        if status.cause is not None:
             tail = self.logs(tail=_TAIL_LINES)
-            raise RunFailed(self.id, status.cause or "", tail, status.exit_code or 1)
+            raise RunFailed(self.id, status.cause, tail, status.exit_code or 1)
+        wanted_here = self._record.job.get("output") and not on_s3(self._record.job["output"])
+        if status.state == "completed" and status.backend == "sagemaker" and wanted_here:
+            self.download()
         return status
 
     def how_to_return(self) -> str:
@@ -86,22 +89,28 @@ class Run:
 
     def _follow(self) -> Iterator[tuple[Status, str]]:
         """The status and the log's new lines, over and over. The last status is a final one."""
-        position = 0
+        position, answered = 0, time.monotonic()
         while True:
-            status = self.status()
-            new = self._backend.read_log(position)
+            try:
+                status = self.status()
+                new = self._backend.read_log(position)
+            except Unreachable:  # the job goes on while a laptop sleeps or AWS throttles
+                if time.monotonic() - answered > _PATIENCE_SECONDS:
+                    raise
+                time.sleep(self._backend.poll_seconds)
+                continue
+            answered = time.monotonic()
             if status.state == "running":
                 new = new[: new.rfind(b"\n") + 1]
             position += len(new)
             yield status, new.decode(errors="replace")
             if status.state != "running":
                 return
-            time.sleep(_POLL_SECONDS)
+            time.sleep(self._backend.poll_seconds)
 
     def metrics(self) -> list[dict[str, float]]:
         """One record per logged step, with `step` and `loss`."""
-        *whole_lines, _ = self._backend.read_metrics().split(b"\n")
-        return [json.loads(line) for line in whole_lines]
+        return self._backend.read_metrics()
 
     def stop(self) -> Status:
         """End the run and wait for that. It gets 120 s to finish its step and save a checkpoint."""
@@ -109,47 +118,44 @@ class Run:
         return self.status()
 
     def download(self, destination: str | os.PathLike[str] | None = None) -> Path:
-        """The folder of the finished model: a copy in `destination`, or else where it lies."""
-        if (state := self.status().state) != "completed":
+        """The folder of the finished model: `destination`, or else `model/` in the run's output."""
+        if (state := self.status(with_progress=False).state) != "completed":
             raise JobsdkError(f"Run {self.id} has no model to download: its state is {state}.")
-        source = self._backend.model_folder()
-        target = Path(destination or source).expanduser().absolute()
-        if target.resolve() == source.resolve():
-            return source
-        if target.resolve().is_relative_to(source.resolve()):
-            raise InputError(f"destination={target} lies inside the model. Choose another folder.")
-        require_empty(target, "destination")
-        try:
-            return Path(shutil.copytree(source, target, dirs_exist_ok=True))
-        except OSError as error:
-            for partial in target.iterdir():  # it was empty, and half a model must not look whole
-                shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
-            raise JobsdkError(f"Cannot copy the model to {target}: {error}") from None
-
-
-def launch(job: JobSource = None, /, **settings: Any) -> Run:
-    """Start a `Job`, a job file or `settings` alone, and return as soon as it has started.
-
-    Raises `InputError`, with nothing started, if the input is bad or the disk too small.
-    """
-    from jobsdk.backends.submission import check  # slow to import, and `attach` does without it
-
-    submission = check(as_job(job, settings))
-    submission.start()
-    return Run(submission.record)
+        folder = Path(destination).expanduser().absolute() if destination else None
+        return self._backend.download(folder)
 
 
 def attach(run_id: str) -> Run:
-    """The run with this id, from any process."""
-    return Run(Record.find(run_id))
+    """The run with this id, from any process. A SageMaker job is found from any machine: by its id
+    in the configured region, or by its ARN."""
+    arn = re.fullmatch(r"arn:[\w-]+:sagemaker:([\w-]+):\d+:training-job/(.+)", run_id)
+    region, name = arn.groups() if arn else (None, run_id)
+    record = Record.find(name)
+    if record is None and name.startswith(SAGEMAKER_PREFIX) and is_run_id(name):
+        from jobsdk.backends.sagemaker.run import find_record
+
+        record = find_record(name, region)
+    if record is None:
+        raise InputError(
+            f"There is no run {name!r:.80} here or in the configured AWS region."
+            f"{did_you_mean(name, run_ids())} `jobsdk list` shows the runs."
+        )
+    return Run(record)
 
 
 def list_runs() -> list[Run]:
-    """Every run of this user on this machine, the newest first."""
-    records = []
-    for run_id in run_ids():
+    """This user's runs from this machine, and the latest 50 in the configured AWS region, the
+    newest first."""
+    from jobsdk.backends.sagemaker.run import recent_names
+
+    names, runs = run_ids(), []
+    try:
+        names += recent_names()
+    except JobsdkError as error:
+        print(f"SageMaker's jobs are not listed. {error}", file=sys.stderr)
+    for name in dict.fromkeys(names):
         try:
-            records.append(Record.find(run_id))
-        except InputError as error:  # one bad record must not hide the others
+            runs.append(attach(name))
+        except JobsdkError as error:  # one bad record must not hide the others
             print(error, file=sys.stderr)
-    return [Run(record) for record in sorted(records, key=lambda r: r.created, reverse=True)]
+    return sorted(runs, key=lambda run: run._record.created, reverse=True)

@@ -14,6 +14,7 @@ class Status(Progress):
 
     run: str
     state: State
+    backend: str
     model: str
     output: str
     created: str
@@ -21,6 +22,12 @@ class Status(Progress):
     pid: int | None = None
     """The leader of a running run's process group."""
     cause: str | None = None
-    """Why a failed run failed."""
+    """Why a run failed, or what stopped it if no person did."""
     exit_code: int | None = None
     """0: completed. 1: failed or stopped. 2: refused before training began."""
+    instance_type: str | None = None
+    instance_count: int | None = None
+    billed_seconds: int | None = None
+    """Over all instances. Spot's saving shows here, as less time than the job took."""
+    cost_usd: float | None = None
+    """An estimate: the billed time at a dated list price for a US region."""

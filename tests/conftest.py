@@ -4,6 +4,17 @@ import threading
 from functools import cache
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
+# No test may find a real account: no profile, no metadata service, and a closed port for AWS.
+for name in [name for name in os.environ if name.startswith(("AWS_", "JOBSDK_"))]:
+    del os.environ[name]
+os.environ |= {
+    "AWS_ACCESS_KEY_ID": "client",
+    "AWS_SECRET_ACCESS_KEY": "test",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+}
 logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
 
 import pytest  # noqa: E402
@@ -13,6 +24,8 @@ from hypothesis import settings  # noqa: E402
 import jobsdk  # noqa: E402
 import tiny  # noqa: E402
 from hub import Hub  # noqa: E402
+from jobsdk.backends.records import SAGEMAKER_PREFIX, run_ids  # noqa: E402
+from standin import StandIn  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -29,8 +42,9 @@ def own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("JOBSDK_HOME", str(tmp_path / "records"))
     yield
-    for run in jobsdk.list_runs():
-        run.stop()
+    for run_id in run_ids():
+        if not run_id.startswith(SAGEMAKER_PREFIX):
+            jobsdk.attach(run_id).stop()
 
 
 @pytest.fixture(scope="session")
@@ -63,3 +77,17 @@ def hub(tmp_path, monkeypatch):
     yield server
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture
+def aws(tmp_path, monkeypatch):
+    """An empty account but for a role that SageMaker may assume."""
+    with StandIn(tmp_path / "aws") as account:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", account.url)
+        monkeypatch.setenv("AWS_DEFAULT_REGION", account.REGION)
+        yield account
+
+
+@pytest.fixture
+def cloud_job(aws, job):
+    return job | {"instance_type": "ml.m5.xlarge", "role": aws.role, "max_steps": 3}

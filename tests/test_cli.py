@@ -37,7 +37,7 @@ def test_the_client_never_loads_torch(job):
         (["submit"], "model is required"),
         (["submit", "absent.yaml"], "Cannot read the job file absent.yaml"),
         (["submit", "model=a/b", "data=absent.jsonl"], "absent.jsonl does not exist"),
-        (["submit", "model=a/b", "data=."], "is not a file"),
+        (["submit", "model=a/b", "data=."], "has no file that ends in .jsonl"),
         (["submit", "model=a/b", "data", "=", "d"], "Setting number 2 is not of the form"),
         (["submit", "model=a/b", "data=d", "max_step=3"], "Did you mean max_steps?"),
         (["status", "nothing"], "There is no run 'nothing'"),

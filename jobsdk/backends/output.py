@@ -20,6 +20,10 @@ def owner(output: Path) -> str | None:
         return None
 
 
+def scratch_folder(scratch: str | None, output: Path) -> Path:
+    return Path(scratch) if scratch else output / ".scratch"
+
+
 def refuse_if_used(output: Path) -> None:
     """A run that ended before it had any result leaves the folder free for another try."""
     found = [name for name in _RESULTS if holds_data(output / name)]

@@ -1,17 +1,19 @@
 """Run records: a folder per run, from which any process can find it again."""
 
-import os
 import re
 import secrets
+import shutil
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
-from jobsdk.errors import InputError, did_you_mean
+from jobsdk.folders import home, make_folder
 from jobsdk.formats import Versioned
 from jobsdk.job import Job
 
 _RECORD = "run.json"
+# By this, `list` finds our jobs among an account's, and an IAM policy can name them.
+SAGEMAKER_PREFIX = "jobsdk-"
 
 
 class Record(Versioned):
@@ -22,37 +24,41 @@ class Record(Versioned):
 
     @classmethod
     def of(cls, run_id: str, job: Job) -> Self:
-        return cls(id=run_id, created=datetime.now().astimezone(), job=job.model_dump())
+        return cls(id=run_id, created=datetime.now().astimezone(), job=job.model_dump(mode="json"))
 
     @classmethod
-    def find(cls, run_id: str) -> Self:
+    def find(cls, run_id: str) -> Self | None:
         path = runs_folder() / run_id / _RECORD
-        if not (re.fullmatch(r"[a-z0-9-]{1,63}", run_id) and path.exists()):
-            raise InputError(
-                f"There is no run {run_id!r} in {runs_folder()}.{did_you_mean(run_id, run_ids())} "
-                "`jobsdk list` shows the runs."
-            )
-        return cls.load(path)
+        return cls.load(path) if is_run_id(run_id) and path.exists() else None
 
     @property
     def folder(self) -> Path:
         return runs_folder() / self.id
 
     def publish(self) -> None:
+        make_folder(self.folder, "JOBSDK_HOME")
         self.save(self.folder / _RECORD)
+
+    def discard(self) -> None:
+        """For a run that never started."""
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def runs_folder() -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    home = os.environ.get("JOBSDK_HOME") or f"{state}/jobsdk"
-    return Path(home).expanduser().absolute() / "runs"
+    return home() / "runs"
 
 
 def run_ids() -> list[str]:
     return [path.parent.name for path in runs_folder().glob(f"*/{_RECORD}")]
 
 
+def is_run_id(text: str) -> bool:
+    return bool(re.fullmatch(r"[a-z0-9-]{1,63}", text))
+
+
 def new_run_id(job: Job) -> str:
-    """Readable and unique, and legal as the name of a SageMaker job."""
-    model = re.sub(r"[^a-z0-9]+", "-", Path(job.model).name.lower())[:32].strip("-") or "model"
-    return f"{model}-{datetime.now():%m%d-%H%M}-{secrets.token_hex(3)}"
+    """Readable, unique and legal as a SageMaker job's name, with room for the 15 characters that
+    AWS's SDK appends."""
+    model = re.sub(r"[^a-z0-9]+", "-", Path(job.model).name.lower())[:24].strip("-") or "model"
+    prefix = SAGEMAKER_PREFIX * (job.backend == "sagemaker")
+    return f"{prefix}{model}-{datetime.now():%m%d-%H%M}-{secrets.token_hex(3)}"

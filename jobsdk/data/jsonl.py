@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from pydantic_core import from_json
 
 from jobsdk.errors import InputError
 from jobsdk.job import Job
+from jobsdk.planning.sources import find_data
 from jobsdk.runtime.layout import Layout
 
 MAX_LINE_CHARACTERS = 32_000_000
@@ -29,24 +30,31 @@ class DataFile:
     """What the user calls it. Inside a job, `path` is a channel's copy."""
     setting: str
 
-    def size(self) -> int:
-        if not os.path.isfile(self.path):
-            found = "is not a file" if os.path.exists(self.path) else "does not exist"
-            raise InputError(f"{self.setting}={self.name} {found}. Give the path of a JSONL file.")
-        return self.path.stat().st_size
-
     def error(self, line: int, problem: object) -> InputError:
         return InputError(f"{self.name}, line {line}: {problem}")
 
 
-def data_files(job: Job, layout: Layout | None = None) -> dict[SplitName, DataFile]:
+def data_files(job: Job, layout: Layout | None = None) -> dict[SplitName, list[DataFile]]:
     """The job's files where the user keeps them or, given a layout, in their channels."""
     settings: dict[SplitName, str] = {"train": "data", "eval": "eval_data"}
-    return {
-        split: DataFile(layout.channel_file(split, name) if layout else Path(name), name, setting)
-        for split, setting in settings.items()
-        if (name := getattr(job, setting))
-    }
+    files = {}
+    for split, setting in settings.items():
+        if given := getattr(job, setting):
+            source = find_data(setting, str(layout.arrived(split, given)) if layout else given)
+            is_folder = source.location == source.folder
+            files[split] = [
+                DataFile(
+                    Path(source.folder, name),
+                    os.path.join(given, name) if is_folder else given,
+                    setting,
+                )
+                for name in source.files
+            ]
+    return files
+
+
+def total_size(files: Mapping[SplitName, Iterable[DataFile]]) -> int:
+    return sum(file.path.stat().st_size for split in files.values() for file in split)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +67,6 @@ class Row:
 def read_rows(file: DataFile) -> Iterator[Row]:
     """The file's objects, without blank lines and empty objects."""
     try:
-        file.size()
         with file.path.open(encoding="utf-8", errors="surrogateescape") as stream:
             lines = iter(partial(stream.readline, MAX_LINE_CHARACTERS + 1), "")
             for number, line in enumerate(lines, 1):

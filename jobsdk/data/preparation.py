@@ -3,15 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from jobsdk.data.encoding import Encoder, load_tokenizer
-from jobsdk.data.jsonl import data_files
+from jobsdk.data.jsonl import data_files, total_size
 from jobsdk.data.store import Manifest
 from jobsdk.data.writer import StoreWriter
 from jobsdk.errors import InputError
-from jobsdk.folders import require_empty
+from jobsdk.folders import filling
 from jobsdk.jobfile import JobSource, as_job
+from jobsdk.keys import on_s3
 from jobsdk.planning import disk
-from jobsdk.planning.limits import read_limits
 from jobsdk.planning.model import find_model
 
 
@@ -20,17 +19,13 @@ def prepare(job: JobSource = None, /, **settings: Any) -> Manifest:
     job = as_job(job, settings)
     if job.output is None:
         raise InputError("output is required: the folder to write the store to.")
+    for key in ("data", "eval_data", "output"):
+        if on_s3(getattr(job, key)):
+            raise InputError(f"{key} is on S3, and prepare takes only paths on this machine.")
     folder = Path(job.output)
-    require_empty(folder, "output")
     files = data_files(job)
     model = find_model(job)
-    disk.check([disk.store(model, files.values(), folder, "output")])
+    disk.check([disk.store(model, total_size(files), folder, "output")])
     model.download(model.small_files)
-    limits = read_limits(job, model.folder)
-    encoder = Encoder(load_tokenizer(model.folder, job.trust_remote_code))
-    try:
-        return StoreWriter(job, encoder, limits, folder).write(files)
-    except BaseException:
-        for shard in folder.glob("*.bin*"):  # the folder was empty, and a retry needs it so again
-            shard.unlink()
-        raise
+    with filling(folder, "output"):
+        return StoreWriter(job, model.folder, folder).write(files)

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from jobsdk.data.encoding import Encoded, Encoder, Rendered
+from jobsdk.data.encoding import Encoded, Encoder, Rendered, load_tokenizer
 from jobsdk.data.examples import Text, read_examples
-from jobsdk.data.jsonl import BadRow, DataFile, SplitName
+from jobsdk.data.jsonl import BadRow, DataFile, SplitName, total_size
 from jobsdk.data.packing import pack
 from jobsdk.data.shards import TokenType, write_shard
 from jobsdk.data.store import MANIFEST, Manifest, Split
 from jobsdk.errors import InputError
 from jobsdk.job import Job
-from jobsdk.planning.limits import Limits
+from jobsdk.planning.limits import read_limits
 from jobsdk.progress import Meter, note
 
 SHARD_TOKENS = 2**22
@@ -23,10 +23,10 @@ _BATCH_CHARACTERS = 2**20  # the tokenizer's working memory is some 100 times th
 
 
 class StoreWriter:
-    def __init__(self, job: Job, encoder: Encoder, limits: Limits, folder: Path) -> None:
+    def __init__(self, job: Job, model_folder: Path, folder: Path) -> None:
         self._job = job
-        self._encoder = encoder
-        self._limits = limits
+        self._limits = limits = read_limits(job, model_folder)
+        self._encoder = Encoder(load_tokenizer(model_folder, job.trust_remote_code))
         self._folder = folder
         self._token_type: TokenType = "<u2" if limits.vocabulary <= 2**16 else "<u4"
         self._splits: dict[SplitName, Split] = {}
@@ -34,14 +34,14 @@ class StoreWriter:
         self._empty = 0
         self._digest = hashlib.sha256()
 
-    def write(self, files: dict[SplitName, DataFile]) -> Manifest:
+    def write(self, files: dict[SplitName, list[DataFile]]) -> Manifest:
         self._folder.mkdir(parents=True, exist_ok=True)
         self._splits = {name: Split() for name in files}
         if self._job.eval_share:
             self._splits["eval"] = Split()
-        meter = Meter("prepare", sum(file.size() for file in files.values()))
-        for name, file in files.items():
-            for block in self._blocks(file, meter):
+        meter = Meter("prepare", total_size(files))
+        for name, split_files in files.items():
+            for block in self._blocks(split_files, meter):
                 if self._job.eval_share:
                     block, held = _hold_out(block, self._job.eval_share, self._job.seed)
                     self._add_shard("eval", held)
@@ -63,10 +63,10 @@ class StoreWriter:
         self._tell_user()
         return manifest
 
-    def _blocks(self, file: DataFile, meter: Meter) -> Iterator[list[Encoded]]:
+    def _blocks(self, files: list[DataFile], meter: Meter) -> Iterator[list[Encoded]]:
         block: list[Encoded] = []
         tokens = 0
-        for batch in self._batches(file, meter):
+        for batch in self._batches(files, meter):
             encoded = self._encoder.encode(batch)
             block += encoded
             tokens += sum(len(example.ids) for example in encoded)
@@ -76,10 +76,11 @@ class StoreWriter:
         if block:
             yield block
 
-    def _batches(self, file: DataFile, meter: Meter) -> Iterator[list[Rendered]]:
+    def _batches(self, files: list[DataFile], meter: Meter) -> Iterator[list[Rendered]]:
         batch: list[Rendered] = []
         characters = 0
-        for size, rendered in render_file(file, self._job, self._encoder):
+        rows = (row for file in files for row in render_file(file, self._job, self._encoder))
+        for size, rendered in rows:
             meter.advance(size)
             if rendered is None:
                 self._empty += 1
@@ -143,6 +144,11 @@ class StoreWriter:
                 raise InputError(f"{cause} leaves no text for the {name} split.")
 
     def _tell_user(self) -> None:
+        if self._limits.context and self._limits.max_length > self._limits.context:
+            note(
+                f"max_length={self._limits.max_length} is past the {self._limits.context} tokens "
+                "that the model was trained on."
+            )
         for name, split in self._splits.items():
             note(
                 f"{name}: {split.examples:,} examples, {split.tokens:,} tokens "

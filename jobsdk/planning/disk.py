@@ -10,7 +10,6 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from jobsdk.data.jsonl import DataFile
 from jobsdk.errors import InputError
 from jobsdk.job import Job
 from jobsdk.planning.model import ModelFiles
@@ -30,19 +29,24 @@ class Write:
     """The setting that moves it."""
 
 
-def ledger(job: Job, model: ModelFiles, files: Iterable[DataFile], layout: Layout) -> list[Write]:
-    """All that the job has yet to write. The client and the job's pre-flight both check it."""
+def ledger(job: Job, model: ModelFiles, data_bytes: int, layout: Layout) -> list[Write]:
+    """What the job has yet to write once its channels are in place. The plan and the job's
+    pre-flight both use it."""
     return [
         Write("model download", model.folder, model.missing_bytes, "scratch"),
-        store(model, files, layout.store, "scratch"),
+        store(model, 0 if job.script else data_bytes, layout.store, "scratch"),
         *results(job, model, layout, job.max_steps),
     ]
 
 
-def store(model: ModelFiles, files: Iterable[DataFile], folder: Path, setting: str) -> Write:
+def store(model: ModelFiles, data_bytes: int, folder: Path, setting: str) -> Write:
     # Allows for a token per two bytes of JSONL. English takes about half as many.
     per_byte = 1 if model.dimension("vocab_size") <= 2**16 else 2
-    return Write("prepared data", folder, per_byte * sum(file.size() for file in files), setting)
+    return Write("prepared data", folder, per_byte * data_bytes, setting)
+
+
+def with_headroom(writes: Iterable[Write]) -> int:
+    return math.ceil(sum(write.size for write in writes) * (1 + HEADROOM))
 
 
 def results(job: Job, model: ModelFiles, layout: Layout, steps: int | None) -> list[Write]:
@@ -55,8 +59,15 @@ def results(job: Job, model: ModelFiles, layout: Layout, steps: int | None) -> l
     count = _checkpoints_at_peak(job, steps)
     whole_model = model.parameters * model.bytes_per_parameter
     final = whole_model if job.method == "full" else 4 * trained + whole_model * job.merge
+    # After a spot restart the kept ones are back already, and free space has them counted.
+    restored = sum(p.stat().st_size for p in layout.checkpoints.glob("checkpoint-*/*"))
     return [
-        Write(f"{count} checkpoints", layout.checkpoints, count * checkpoint, "output"),
+        Write(
+            f"{count} checkpoints",
+            layout.checkpoints,
+            max(0, count * checkpoint - restored),
+            "output",
+        ),
         Write("result", layout.model, final + extras * (1 + job.merge), "output"),
     ]
 
@@ -88,7 +99,12 @@ def _checkpoints_at_peak(job: Job, steps: int | None) -> int:
 
 
 def check(writes: Iterable[Write]) -> None:
-    """Refuse the job if any file system cannot hold all that is bound for it."""
+    if problems := shortfalls(writes):
+        raise InputError("\n".join(problems))
+
+
+def shortfalls(writes: Iterable[Write]) -> list[str]:
+    """One sentence for each file system that cannot hold all that is bound for it."""
     by_device: defaultdict[int, list[Write]] = defaultdict(list)
     for write in writes:
         if write.size:
@@ -97,7 +113,7 @@ def check(writes: Iterable[Write]) -> None:
     for group in by_device.values():
         place = _nearest_existing(group[0].path)
         free = shutil.disk_usage(place).free
-        needed = math.ceil(sum(write.size for write in group) * (1 + HEADROOM))
+        needed = with_headroom(group)
         if needed > free:
             mount = next(path for path in (place, *place.parents) if os.path.ismount(path))
             parts = ", ".join(f"{write.what} {decimal(write.size)}" for write in group)
@@ -107,8 +123,7 @@ def check(writes: Iterable[Write]) -> None:
                 f"plus {HEADROOM:.0%}) and {decimal(free)} is free. Free up "
                 f"{decimal(needed - free)}, or set {settings} to a folder on a larger disk."
             )
-    if problems:
-        raise InputError("\n".join(problems))
+    return problems
 
 
 def _nearest_existing(path: Path) -> Path:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from jobsdk.errors import InputError
 from jobsdk.job import Job
-from jobsdk.progress import note
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -17,6 +16,7 @@ DEFAULT_MAX_LENGTH = 2048
 @dataclass(frozen=True)
 class Limits:
     max_length: int
+    context: int | None
     vocabulary: int
 
 
@@ -26,14 +26,13 @@ def read_limits(job: Job, folder: Path) -> Limits:
     text = config.get_text_config()
     context = getattr(text, "max_position_embeddings", None)
     max_length = job.max_length or min(DEFAULT_MAX_LENGTH, context or DEFAULT_MAX_LENGTH)
-    if context and max_length > context:
-        if not (getattr(text, "rope_parameters", None) or getattr(text, "alibi", False)):
-            raise InputError(
-                f"max_length={max_length} is more than the {context} positions that "
-                f"{job.model} has. Set max_length={context} or less."
-            )
-        note(f"max_length={max_length} is past the {context} tokens that the model was trained on.")
-    return Limits(max_length, text.vocab_size)
+    relative_positions = getattr(text, "rope_parameters", None) or getattr(text, "alibi", False)
+    if context and max_length > context and not relative_positions:
+        raise InputError(
+            f"max_length={max_length} is more than the {context} positions that "
+            f"{job.model} has. Set max_length={context} or less."
+        )
+    return Limits(max_length, context, text.vocab_size)
 
 
 def _load_config(job: Job, folder: Path) -> "PreTrainedConfig":

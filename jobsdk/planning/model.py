@@ -1,19 +1,24 @@
 """Which of a model's files a job needs, and how large they are, without fetching the weights."""
 
+import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, cast
 
+import httpx2
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from tqdm import tqdm
 
-from jobsdk.errors import InputError, JobsdkError
+from jobsdk.errors import InputError, Unreachable
+from jobsdk.folders import home
 from jobsdk.job import Job
+from jobsdk.keys import on_s3
+from jobsdk.planning.sources import Source, find_source
 from jobsdk.runtime.caches import hub_cache
 
 # In the order in which transformers looks for them, so that it loads what was fetched.
@@ -23,6 +28,7 @@ _WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_DESCRIPTIONS = ("config.json", *(name for name in _WEIGHTS if name.endswith(".json")))
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -37,6 +43,27 @@ _SMALL_FILES = (
 _BYTES_PER_PARAMETER = {"float16": 2, "bfloat16": 2}
 
 
+@dataclass(frozen=True)
+class HubAccess:
+    """The token that the job will have, and how the user gives it one."""
+
+    token: str | bool | None = field(default=None, repr=False)
+    """None is the login on this machine, and False is none at all."""
+    how_to_log_in: str = "run `hf auth login`"
+
+    @property
+    def advice(self) -> str:
+        has_token = hub.get_token() if self.token is None else self.token
+        return (
+            "your Hub token has no access"
+            if has_token
+            else f"there is no Hub token, so {self.how_to_log_in}"
+        )
+
+
+OWN_LOGIN = HubAccess()
+
+
 class _NoBar(tqdm):  # type: ignore[type-arg]
     def __init__(self, *args: Any, **options: Any) -> None:
         options["disable"] = True
@@ -45,12 +72,13 @@ class _NoBar(tqdm):  # type: ignore[type-arg]
 
 @dataclass(frozen=True)
 class ModelFiles:
-    name: str
+    job: Job
+    access: HubAccess
     folder: Path
-    """Where the files are, or will be once fetched."""
+    """Where the files are on this machine, or will be once fetched."""
     commit: str | None
-    """None for a model that is already a folder."""
-    cache: Path | None
+    source: Source | None
+    """For a model that is not on the Hub, the files that a channel must carry."""
     config: dict[str, Any]
     small_files: dict[str, int]
     """Config, tokenizer and index, with their sizes in bytes."""
@@ -58,15 +86,20 @@ class ModelFiles:
 
     @property
     def missing_bytes(self) -> int:
-        sizes = self.small_files | self.weights
+        """What the job must fetch from the Hub."""
+        sizes = self.small_files | self.weights if self.commit else {}
         return sum(size for name, size in sizes.items() if not (self.folder / name).exists())
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self.weights.values())
 
     @property
     def parameters(self) -> int:
         """An estimate from the files' size."""
         if "quantization_config" in self.config:
-            return 2 * sum(self.weights.values())
-        return sum(self.weights.values()) // self.bytes_per_parameter
+            return 2 * self.weight_bytes
+        return self.weight_bytes // self.bytes_per_parameter
 
     @property
     def bytes_per_parameter(self) -> int:
@@ -78,35 +111,49 @@ class ModelFiles:
         config = self.config.get("text_config") or self.config
         return next((config[name] for name in names if isinstance(config.get(name), int)), 0)
 
-    def download(self, names: Iterable[str], advance: Callable[[int], None] | None = None) -> None:
+    def check_access(self) -> None:
+        """A gated repository lists its files to anyone, so ask for a weight file's headers."""
+        if self.commit:
+            url = hub.hf_hub_url(self.job.model, next(iter(self.weights)), revision=self.commit)
+            with _explain_hub_errors(self.job, self.access):
+                hub.get_hf_file_metadata(url, token=self.access.token)
+
+    def download(self, names: Iterable[str], advance: Callable[[int], Any] = int) -> None:
         class Bar(_NoBar):
             def update(self, n: float | None = 1) -> None:
-                if advance:
-                    advance(int(n or 0))
+                advance(int(n or 0))
 
-        for name in names:
-            if not (self.folder / name).exists():
-                with _explain_hub_errors(self.name, self.commit):
-                    hub.hf_hub_download(
-                        self.name, name, revision=self.commit, cache_dir=self.cache, tqdm_class=Bar
-                    )
+        missing = [name for name in names if not (self.folder / name).exists()]
+        if self.source:  # a folder has them all; a copy of a model on S3 may not
+            _copy_from_s3(self.source, missing, self.folder, self.job.region)
+            return
+        for name in missing:
+            with _explain_hub_errors(self.job, self.access):
+                hub.hf_hub_download(
+                    self.job.model,
+                    name,
+                    revision=self.commit,
+                    cache_dir=hub_cache(self.job.scratch),
+                    token=self.access.token,
+                    tqdm_class=Bar,
+                )
 
 
-def find_model(job: Job, folder: Path | None = None) -> ModelFiles:
-    """Look at the job's model. `folder` is its copy in a channel, if it has one."""
-    folder = folder or job.model_folder
-    cache = hub_cache(job.scratch)
-    commit = None
-    if folder is None:
-        with _explain_hub_errors(job.model, job.revision):
-            commit = hub.resolve_revision(
-                job.model, revision=job.revision, cache_dir=cache
-            ).resolved
-            folder, sizes = _list_repository(job.model, commit, cache)
-    elif folder.is_dir():
-        sizes = _list_folder(folder)
+def find_model(job: Job, channel: Path | None = None, access: HubAccess = OWN_LOGIN) -> ModelFiles:
+    """Look at the job's model, or inside a job at its copy in `channel`."""
+    commit = source = None
+    if job.from_hub:
+        with _explain_hub_errors(job, access):
+            commit, folder, sizes = _list_repository(job, access)
     else:
-        raise InputError(f"model={job.model} is not a folder. Give a model's folder or a Hub id.")
+        source = find_source("model", str(channel or job.model), job.region)
+        if source.location != source.folder:
+            raise InputError(f"model={job.model} is a file. Give the folder that has config.json.")
+        folder, sizes = Path(source.folder), source.files
+        if on_s3(source.folder):
+            version = hashlib.sha256((source.folder + source.version).encode()).hexdigest()
+            folder = home() / "cache" / version[:32]
+            _copy_from_s3(source, sizes.keys() & _DESCRIPTIONS, folder, job.region)
     if "config.json" not in sizes:
         adapter = " It is an adapter: name its base model." * ("adapter_config.json" in sizes)
         raise InputError(f"model={job.model} has no config.json.{adapter}")
@@ -118,31 +165,36 @@ def find_model(job: Job, folder: Path | None = None) -> ModelFiles:
         if name.startswith("additional_chat_templates/")
         or ("/" not in name and any(fnmatch(name, pattern) for pattern in patterns))
     }
+    source = source and source.only(lambda name: name in small or name in weights)
     config = _read_object(folder / "config.json")
-    return ModelFiles(job.model, folder, commit, cache, config, small, weights)
+    return ModelFiles(job, access, folder, commit, source, config, small, weights)
 
 
-def _list_repository(name: str, commit: str, cache: Path | None) -> tuple[Path, dict[str, int]]:
-    wanted = ["config.json", *(file for file in _WEIGHTS if file.endswith(".json"))]
-    folder = Path(
-        hub.snapshot_download(
-            name,
-            revision=commit,
-            cache_dir=cache,
-            allow_patterns=wanted,
-            tqdm_class=cast(Any, _NoBar),
-        )
+def _copy_from_s3(source: Source, names: Collection[str], folder: Path, region: str | None) -> None:
+    if names:
+        from jobsdk.aws import clients, s3
+
+        s3.download(clients.Aws(region), source.folder, names, folder, int)
+
+
+def _list_repository(job: Job, access: HubAccess) -> tuple[str, Path, dict[str, int]]:
+    cache = hub_cache(job.scratch)
+    commit = hub.resolve_revision(
+        job.model, revision=job.revision, cache_dir=cache, token=access.token
+    ).resolved
+    folder = hub.snapshot_download(
+        job.model,
+        revision=commit,
+        cache_dir=cache,
+        token=access.token,
+        allow_patterns=list(_DESCRIPTIONS),
+        tqdm_class=cast(Any, _NoBar),
     )
     try:
-        tree = hub.get_cached_repo_tree(name, revision=commit, cache_dir=cache)
-    except hub_errors.CachedRepoTreeNotFoundError:
-        return folder, _list_folder(folder)  # offline, and cached by a tool that kept no listing
-    return folder, {file.path: file.size for file in tree}
-
-
-def _list_folder(folder: Path) -> dict[str, int]:
-    paths = (*folder.glob("*"), *folder.glob("*/*"))
-    return {p.relative_to(folder).as_posix(): p.stat().st_size for p in paths if p.is_file()}
+        tree = hub.get_cached_repo_tree(job.model, revision=commit, cache_dir=cache)
+    except hub_errors.CachedRepoTreeNotFoundError:  # offline, and cached by a tool that kept none
+        return commit, Path(folder), find_source("model", folder).files
+    return commit, Path(folder), {file.path: file.size for file in tree}
 
 
 def _choose_weights(
@@ -173,7 +225,8 @@ def _read_object(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def _explain_hub_errors(model: str, revision: str | None) -> Iterator[None]:
+def _explain_hub_errors(job: Job, access: HubAccess) -> Iterator[None]:
+    model, revision = job.model, job.revision
     try:
         yield
     except hub_errors.HFValidationError:
@@ -184,18 +237,19 @@ def _explain_hub_errors(model: str, revision: str | None) -> Iterator[None]:
         raise InputError(
             f"model={model} is not cached, and the Hub is out of reach: {error}"
         ) from None
+    except (hub_errors.OfflineModeIsEnabled, httpx2.TransportError) as error:
+        raise Unreachable(f"The Hub is out of reach for model={model}: {error}") from None
     except hub_errors.HfHubHTTPError as error:
         status = error.response.status_code
         if status not in (401, 403, 404):
-            raise JobsdkError(f"The Hub answered {status} for {model}. Try again later.") from None
-        login = "your Hub token has no access" if hub.get_token() else "run `hf auth login`"
+            raise Unreachable(f"The Hub answered {status} for {model}. Try again later.") from None
         if isinstance(error, hub_errors.GatedRepoError):
             raise InputError(
-                f"model={model} is gated: {login}. Accept its terms at "
+                f"model={model} is gated: {access.advice}. Accept its terms at "
                 f"https://huggingface.co/{model}."
             ) from None
         at = f" at revision={revision}" if revision else ""
         raise InputError(
             f"model={model} is not a folder, and the Hub answered {status} for it{at}. "
-            f"Check the spelling. If it is private, {login}."
+            f"Check the spelling. If it is private, {access.advice}."
         ) from None

@@ -36,10 +36,11 @@ def count_steps(job: Job, rows: int) -> int:
     return min(steps, job.max_steps or steps)
 
 
-def choose_processes(job: Job, gpus: int) -> int:
+def choose_processes(job: Job, gpus: int, hosts: int = 1) -> int:
+    """How many run on each host."""
     if job.processes and 0 < gpus < job.processes:
         raise InputError(f"processes={job.processes} is more than the {gpus} GPUs here.")
-    return job.processes or _largest_divisor(job.batch_size, gpus)
+    return job.processes or _largest_divisor(job.batch_size // hosts, gpus)
 
 
 def rows_per_process(job: Job, processes: int) -> int:

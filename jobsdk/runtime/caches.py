@@ -50,6 +50,11 @@ def cache_variables(environment: Mapping[str, str]) -> dict[str, str]:
     }
 
 
+def container_cache_variables() -> dict[str, str]:
+    """For a container's own environment, where they hold from its first process on."""
+    return {name: f"{DEFAULT_SCRATCH}/{folder}" for name, folder in CACHE_VARIABLES.items()}
+
+
 def hub_cache(scratch: str | None) -> Path | None:
     """The Hub cache of a job with this `scratch` setting. None is the user's own."""
-    return Path(scratch, _HUB["HF_HUB_CACHE"]) if scratch else None
+    return Path(scratch, _HUB["HF_HUB_CACHE"]) if scratch and "://" not in scratch else None

@@ -8,6 +8,7 @@ from typing import Self
 from jobsdk.runtime.caches import DEFAULT_SCRATCH, SCRATCH
 
 ROOT = "JOBSDK_ROOT"
+DEFAULT_ROOT = "/opt/ml"
 JOB_NAME = "TRAINING_JOB_NAME"  # SageMaker's own variable
 
 
@@ -20,7 +21,7 @@ class Layout:
     @classmethod
     def from_environment(cls) -> Self:
         return cls(
-            root=Path(os.environ.get(ROOT, "/opt/ml")),
+            root=Path(os.environ.get(ROOT, DEFAULT_ROOT)),
             scratch=Path(os.environ.get(SCRATCH, DEFAULT_SCRATCH)),
             name=os.environ.get(JOB_NAME, "job"),
         )
@@ -32,9 +33,13 @@ class Layout:
     def channel(self, name: str) -> Path:
         return self.root / "input" / "data" / name
 
-    def channel_file(self, name: str, source: str) -> Path:
-        """Where the user's file `source` arrives in a channel."""
-        return self.channel(name) / Path(source).name
+    def arrived(self, name: str, source: str) -> Path:
+        """Where the user's file, or their folder if `source` ends in a slash, is in a channel."""
+        return self.channel(name) / source.rpartition("/")[2]
+
+    @property
+    def resource_config(self) -> Path:
+        return self.root / "input" / "config" / "resourceconfig.json"
 
     @property
     def job(self) -> Path:
@@ -76,6 +81,20 @@ class Layout:
     def exit_code(self) -> Path:
         """For those who are not the job's parent and cannot wait for it."""
         return self.root / "output" / "exit-code"
+
+    @property
+    def packages(self) -> Path:
+        return self.scratch / "packages"
+
+    @property
+    def downloads(self) -> Path:
+        """Inputs from S3, where there is no SageMaker to fill the channels."""
+        return self.scratch / "downloads" / self.name
+
+    @property
+    def workspace(self) -> Path:
+        """Where a user's script runs."""
+        return self.scratch / "scripts" / self.name
 
     @property
     def store(self) -> Path:

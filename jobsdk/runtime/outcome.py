@@ -10,16 +10,11 @@ from contextlib import suppress
 from typing import NoReturn
 
 from jobsdk.errors import JobsdkError
+from jobsdk.remedies import with_remedy
 from jobsdk.runtime.layout import Layout
 
 STOPPED = 128 + signal.SIGTERM
-_REMEDIES = {
-    "No space left on device": "The disk is full. Free some, or move output or scratch.",
-    "out of memory": (
-        "Memory ran out. Lower max_length, set trainer_args.per_device_train_batch_size=1, "
-        "or use method=qlora."
-    ),
-}
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class Stopped(BaseException):
@@ -34,14 +29,16 @@ def run_job(main: Callable[[Layout], None]) -> NoReturn:
     """Run the job's leading process to its end, and record that end."""
 
     def stop(*_: object) -> None:
+        for number in _STOP_SIGNALS:  # a second one must not cut short the saving
+            signal.signal(number, signal.SIG_IGN)
         raise Stopped
 
     layout = Layout.from_environment()
     for stale in (layout.failure, layout.exit_code):
         stale.unlink(missing_ok=True)
     try:
-        signal.signal(signal.SIGTERM, stop)
-        signal.signal(signal.SIGINT, stop)
+        for number in _STOP_SIGNALS:
+            signal.signal(number, stop)
         main(layout)
         code = 0
     except Stopped:
@@ -63,9 +60,7 @@ def record_failure(layout: Layout, error: Exception) -> int:
     if isinstance(error, JobsdkError):
         cause, code = str(error), error.exit_code
     else:
-        cause, code = f"{type(error).__name__}: {error}", 1
-        remedy = next((text for sign, text in _REMEDIES.items() if sign in cause), None)
-        cause = f"{remedy} ({cause})" if remedy else cause
+        cause, code = with_remedy(f"{type(error).__name__}: {error}"), 1
     with suppress(OSError):
         layout.failure.parent.mkdir(parents=True, exist_ok=True)
         with layout.failure.open("x", encoding="utf-8", errors="backslashreplace") as file:

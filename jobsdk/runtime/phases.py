@@ -1,21 +1,25 @@
-"""The five phases of a job. Only `train` has a process group, so no rank waits on the others."""
+"""The phases of a job. Only `train` has a process group, so no rank waits on the others."""
 
+import os
 from collections import deque
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import psutil
 from rich.filesize import decimal
 
 from jobsdk.data.encoding import Encoder, load_tokenizer
-from jobsdk.data.jsonl import data_files
+from jobsdk.data.jsonl import data_files, total_size
 from jobsdk.data.store import open_store
 from jobsdk.data.writer import StoreWriter, render_file
 from jobsdk.errors import InputError
 from jobsdk.job import Job
 from jobsdk.planning import disk, schedule
-from jobsdk.planning.limits import Limits, read_limits
+from jobsdk.planning.limits import read_limits
 from jobsdk.planning.model import ModelFiles, find_model
 from jobsdk.progress import Meter, Progress
+from jobsdk.runtime import container, packages, restore, script, tokens
+from jobsdk.runtime.hosts import Hosts
 from jobsdk.runtime.layout import Layout
 from jobsdk.runtime.workers import read_job, run_workers
 from jobsdk.training import hardware
@@ -29,44 +33,51 @@ class Work:
 
     job: Job
     layout: Layout
+    hosts: Hosts
     model: ModelFiles
-    limits: Limits
-    encoder: Encoder
-    processes: int
+
+    @property
+    def processes(self) -> int:
+        return schedule.choose_processes(self.job, hardware.count_gpus(), len(self.hosts.names))
 
 
 def preflight(layout: Layout) -> Work:
     """Refuse all that can be known to fail without the weights."""
     Progress(phase="preflight").report()
     job = read_job(layout)
-    model = find_model(job, layout.channel("model") if job.model_folder else None)
-    job = job.replace(revision=model.commit)
-    files = data_files(job, layout)
-    disk.check(disk.ledger(job, model, files.values(), layout))
-    _check_merge_memory(job, model)
-    processes = schedule.choose_processes(job, hardware.count_gpus())
-    schedule.rows_per_process(job, processes)
+    tokens.load(job.region)
+    model = find_model(job, layout.channel("model"))
+    work = Work(job.replace(revision=model.commit), layout, Hosts.of(layout), model)
+    data_bytes = 0 if job.script else total_size(data_files(job, layout))
+    disk.check(disk.ledger(job, model, data_bytes, layout))
+    model.download(model.small_files)
+    if not job.script:
+        _check_training(work)
+    for folder in (layout.model, layout.checkpoints, layout.output_data):
+        folder.mkdir(parents=True, exist_ok=True)
+    return work
+
+
+def _check_training(work: Work) -> None:
+    job, model = work.job, work.model
+    ram = psutil.virtual_memory().total
+    if job.merge and model.weight_bytes > ram:
+        raise InputError(
+            f"merge=true needs the whole model in RAM, {decimal(model.weight_bytes)}, and this "
+            f"machine has {decimal(ram)}. Remove merge to get the adapter alone."
+        )
+    schedule.rows_per_process(job, work.processes * len(work.hosts.names))
     if job.trainer_args:
         from jobsdk.training.arguments import typed_trainer_args  # slow to import
 
         typed_trainer_args(job)
-    model.download(model.small_files)
-    limits = read_limits(job, model.folder)
-    tokenizer = load_tokenizer(model.folder, job.trust_remote_code)
-    for file in files.values():
-        deque(render_file(file, job, Encoder(tokenizer), _TRIAL_ROWS), maxlen=0)
-    for folder in (layout.model, layout.checkpoints, layout.output_data):
-        folder.mkdir(parents=True, exist_ok=True)
-    return Work(job, layout, model, limits, Encoder(tokenizer), processes)
-
-
-def _check_merge_memory(job: Job, model: ModelFiles) -> None:
-    needed, total = sum(model.weights.values()), psutil.virtual_memory().total
-    if job.merge and needed > total:
-        raise InputError(
-            f"merge=true needs the whole model in RAM, {decimal(needed)}, and this machine has "
-            f"{decimal(total)}. Remove merge to get the adapter alone."
-        )
+    if job.reports_to_wandb and not find_spec("wandb"):
+        packages.install(packages.resolve("wandb"), work.layout.packages)
+        container.prepend(os.environ, "PYTHONPATH", work.layout.packages)
+    read_limits(job, model.folder)
+    encoder = Encoder(load_tokenizer(model.folder, job.trust_remote_code))
+    for files in data_files(job, work.layout).values():
+        deque(render_file(files[0], job, encoder, _TRIAL_ROWS), maxlen=0)
 
 
 def fetch(work: Work) -> None:
@@ -76,8 +87,9 @@ def fetch(work: Work) -> None:
 
 def prepare(work: Work) -> None:
     Progress(phase="prepare").report()
-    writer = StoreWriter(work.job, work.encoder, work.limits, work.layout.store)
-    writer.write(data_files(work.job, work.layout))
+    writer = StoreWriter(work.job, work.model.folder, work.layout.store)
+    manifest = writer.write(data_files(work.job, work.layout))
+    restore.restore(work.layout, manifest.fingerprint)
 
 
 def train(work: Work) -> None:
@@ -86,14 +98,22 @@ def train(work: Work) -> None:
     steps = schedule.count_steps(work.job, documents)
     disk.check(disk.results(work.job, work.model, work.layout, steps))
     Progress(phase="load").report()
-    run_workers("jobsdk.training.train", work.job, work.layout, work.model.folder, work.processes)
+    arguments = (work.job, work.layout, work.model.folder, work.hosts, work.processes)
+    run_workers("jobsdk.training.train", *arguments)
 
 
 def export(work: Work) -> None:
+    if work.hosts.rank:  # SageMaker merges the hosts' folders, and the first has it all
+        return
     Progress(phase="export").report()
     if work.job.merge:
-        run_workers("jobsdk.training.merge", work.job, work.layout, work.model.folder)
+        run_workers("jobsdk.training.merge", work.job, work.layout, work.model.folder, Hosts(), 1)
     # The config goes last: until it is there, no library takes the folder for a model.
     files = work.layout.staged_model.iterdir()
     for file in sorted(files, key=lambda f: f.name in ("config.json", "adapter_config.json")):
         file.replace(work.layout.model / file.name)
+
+
+def run_script(work: Work) -> None:
+    Progress(phase="script").report()
+    script.run(work.job, work.layout, work.model.folder, work.hosts, hardware.count_gpus())

@@ -1,5 +1,6 @@
 """The processes that hold the model: how the job starts them, and how they end with it."""
 
+import json
 import multiprocessing.util
 import os
 import signal
@@ -11,54 +12,59 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from jobsdk.errors import JobsdkError
 from jobsdk.job import Job
 from jobsdk.runtime import outcome
+from jobsdk.runtime.hosts import Hosts
 from jobsdk.runtime.layout import Layout
 
 _LEADER = "JOBSDK_LEADER_PID"
-_SAVE_SECONDS = 110  # SageMaker kills a job 120 s after telling it to stop
 
 
 def read_job(layout: Layout) -> Job:
-    return Job.model_validate_json(layout.job.read_bytes())
+    return Job(**json.loads(layout.job.read_bytes()))
 
 
-def run_workers(module: str, job: Job, layout: Layout, model: Path, processes: int = 1) -> None:
-    """Run `module` to its end in each of `processes`. A request to stop is passed on to them."""
-    command = [sys.executable, "-m"]
-    if processes > 1:
-        command += ["torch.distributed.run", f"--nproc-per-node={processes}"]
-        command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        command += [f"--shutdown-timeout={_SAVE_SECONDS}", "-m"]
-    environment = os.environ | {_LEADER: str(os.getpid()), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+def run_workers(
+    module: str, job: Job, layout: Layout, model: Path, hosts: Hosts, processes: int
+) -> None:
+    """Run `module` to its end in each of `processes`."""
+    environment = hosts.variables() | dict(os.environ)
+    environment |= {_LEADER: str(os.getpid()), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if not job.trust_remote_code:
         # All is fetched by now, and bitsandbytes 0.51 would download a kernel as it is imported.
         environment["HF_HUB_OFFLINE"] = "1"
     if processes == 1:
         # Trainer spreads one process over all the GPUs that it sees, which TRL refuses.
         environment["CUDA_VISIBLE_DEVICES"] = os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    child = subprocess.Popen([*command, module, str(model), job.revision or ""], env=environment)
-    try:
-        code = child.wait()
-    except outcome.Stopped:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, signal.SIG_IGN)
-        child.terminate()
-        child.wait()
-        raise
-    if code == 0:
-        return
-    if layout.failure.exists():
+    command = [*hosts.python(processes), "-m", module, str(model), job.revision or ""]
+    code = wait_for(subprocess.Popen(command, env=environment))
+    if code and layout.failure.exists():
         raise outcome.WorkerFailed
     if code in (outcome.STOPPED, -signal.SIGTERM):
         raise outcome.Stopped
-    how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-    hint = " That usually means that the machine ran out of RAM." * (code == -signal.SIGKILL)
-    raise JobsdkError(f"The training process {how}.{hint}")
+    if code:
+        raise JobsdkError(f"The training process {describe_exit(code)}")
+
+
+def wait_for(child: "subprocess.Popen[Any]") -> int:
+    """Its exit code. A request to stop is passed on, and it gets the time to save."""
+    try:
+        return child.wait()
+    except outcome.Stopped:
+        child.terminate()
+        child.wait()
+        raise
+
+
+def describe_exit(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "was killed by signal 9. That usually means that the machine ran out of RAM."
+    return f"was killed by signal {-code}." if code < 0 else f"exited with code {code}."
 
 
 def be_worker(main: Callable[[Job, Layout, Path], None]) -> None:

@@ -54,6 +54,7 @@ def make_config(job: Job, schedule: Schedule, layout: Layout, *, evaluate: bool)
         "warmup_steps": schedule.steps * 3 // 100,
         "save_total_limit": KEPT_CHECKPOINTS,
         "disable_tqdm": True,
+        "run_name": layout.name,
         "dataloader_pin_memory": on_gpu,
         # Rounding lengths up spares cuDNN new shapes. On a CPU it is only more work.
         "pad_to_multiple_of": "auto" if on_gpu else None,

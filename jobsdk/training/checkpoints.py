@@ -1,8 +1,7 @@
-"""When to save, when to stop, and the manifest that says a checkpoint is whole."""
+"""When to save and when to stop, agreed by all ranks."""
 
 import signal
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,25 +9,17 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from jobsdk.data.store import Store
 from jobsdk.errors import JobsdkError
-from jobsdk.formats import Versioned
 from jobsdk.job import Job
+from jobsdk.runtime import restore
+from jobsdk.runtime.layout import Layout
 from jobsdk.training.trainer import StoreTrainer
 
 SAVE_SECONDS = 600
-MANIFEST = "jobsdk-checkpoint.json"
-
-
-class CheckpointManifest(Versioned):
-    step: int
-    files: dict[str, int]
-    """Sizes in bytes. The trainer writes in place, so a folder alone proves nothing."""
-    store_fingerprint: str
-    packed: bool
-    job: dict[str, Any]
 
 
 class Checkpoints(TrainerCallback):
-    def __init__(self, trainer: StoreTrainer, job: Job, store: Store) -> None:
+    def __init__(self, trainer: StoreTrainer, job: Job, store: Store, layout: Layout) -> None:
+        self._layout = layout
         self._trainer = trainer
         self._job = job
         self._store = store
@@ -62,16 +53,8 @@ class Checkpoints(TrainerCallback):
                 "training has diverged and no model was exported. Lower learning_rate."
             )
 
-    def on_save(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
+    def on_save(self, _: Any, state: TrainerState, *__: Any, **___: Any) -> None:
         self._trainer.accelerator.wait_for_everyone()
         self._saved = time.monotonic()
         if state.is_world_process_zero:
-            folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
-            files = (path for path in sorted(folder.rglob("*")) if path.is_file())
-            CheckpointManifest(
-                step=state.global_step,
-                files={str(path.relative_to(folder)): path.stat().st_size for path in files},
-                store_fingerprint=self._store.manifest.fingerprint,
-                packed=self._store.packed,
-                job=self._job.model_dump(exclude={"environment"}),
-            ).save(folder / MANIFEST)
+            restore.seal(self._layout, state.global_step, self._job, self._store)

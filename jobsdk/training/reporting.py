@@ -10,7 +10,7 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from jobsdk.errors import JobsdkError
-from jobsdk.progress import REPORT_SECONDS, Progress
+from jobsdk.progress import REPORT_SECONDS, Progress, log_metrics
 from jobsdk.training.trainer import StoreTrainer
 
 _KEPT = ("loss", "grad_norm", "learning_rate", "mean_token_accuracy", "entropy", "eval_loss")
@@ -23,12 +23,16 @@ class Reporting(TrainerCallback):
         self._steps_per_epoch = steps_per_epoch
         self._record: dict[str, float] = {}
         self._latest: dict[str, float] = {}
-        self._tokens = 0
+        self._tokens = self._earlier_tokens = self._first_step = 0
         self._seconds = 0.0  # in training steps, so without evaluating and saving
         self._began = self._step_began = self._reported = time.monotonic()
 
     def on_train_begin(self, _: Any, state: TrainerState, *__: Any, **___: Any) -> None:
-        self._began = time.monotonic()
+        self._began, self._first_step = time.monotonic(), state.global_step
+        if state.global_step:  # resumed, with the metrics up to the checkpoint
+            self._latest = json.loads(self._metrics.read_text().splitlines()[-1])
+            self._tokens = self._earlier_tokens = int(self._latest["tokens"])
+            self._seconds = self._latest["seconds"]
         self._report(state)
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -37,7 +41,7 @@ class Reporting(TrainerCallback):
     def on_step_end(self, _: Any, state: TrainerState, control: TrainerControl, **__: Any) -> None:
         accelerator = self._trainer.accelerator
         seen = torch.tensor(self._trainer.tokens_seen, device=accelerator.device)
-        self._tokens = int(accelerator.reduce(seen, "sum"))
+        self._tokens = self._earlier_tokens + int(accelerator.reduce(seen, "sum"))
         self._seconds += time.monotonic() - self._step_began
         # A loss is logged, and so checked, before anything is evaluated or saved.
         if control.should_evaluate or control.should_save or control.should_training_stop:
@@ -70,10 +74,12 @@ class Reporting(TrainerCallback):
         line |= {"tokens": self._tokens, "seconds": round(self._seconds, 3)}
         with self._metrics.open("a") as file:
             file.write(json.dumps(line) + "\n")
+        log_metrics(json.dumps(line))
 
     def _report(self, state: TrainerState) -> None:
         self._reported = time.monotonic()
         step, steps = state.global_step, state.max_steps
+        elapsed, done = self._reported - self._began, step - self._first_step
         if state.is_world_process_zero:
             Progress(
                 phase="train",
@@ -82,7 +88,5 @@ class Reporting(TrainerCallback):
                 loss=self._latest.get("loss"),
                 eval_loss=self._latest.get("eval_loss"),
                 tokens_per_second=round(self._tokens / self._seconds, 1) if step else None,
-                seconds_left=int((self._reported - self._began) * (steps / step - 1))
-                if step
-                else None,
+                seconds_left=int(elapsed * (steps - step) / done) if done else None,
             ).report()

@@ -11,6 +11,7 @@ from jobsdk.data.store import Manifest, open_store
 from jobsdk.job import Job
 from jobsdk.planning.schedule import make_schedule, worth_packing
 from jobsdk.progress import note
+from jobsdk.runtime import restore
 from jobsdk.runtime.layout import Layout
 from jobsdk.runtime.outcome import Stopped
 from jobsdk.runtime.workers import be_worker
@@ -25,7 +26,7 @@ from jobsdk.training.trainer import StoreTrainer
 
 def train(job: Job, layout: Layout, folder: Path) -> None:
     trainer, checkpoints = build_trainer(job, layout, folder)
-    trainer.train()
+    trainer.train(resume_from_checkpoint=restore.newest_checkpoint(layout))
     if checkpoints.stopped:
         raise Stopped
     if trainer.is_world_process_zero():
@@ -48,7 +49,7 @@ def build_trainer(job: Job, layout: Layout, folder: Path) -> tuple[StoreTrainer,
     schedule = make_schedule(job, len(rows), longest, int(os.environ.get("WORLD_SIZE", 1)))
     config = make_config(job, schedule, layout, evaluate=held_out is not None)
     trainer = StoreTrainer(job, model, tokenizer, config, rows, held_out)
-    checkpoints = Checkpoints(trainer, job, rows)
+    checkpoints = Checkpoints(trainer, job, rows, layout)
     trainer.add_callback(checkpoints)  # first, since Reporting follows what it decides
     trainer.add_callback(Reporting(trainer, layout.metrics, len(rows) / job.batch_size))
     note(

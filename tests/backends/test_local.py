@@ -15,7 +15,7 @@ import pytest
 import jobsdk
 import tiny
 from jobsdk import InputError, JobsdkError, RunFailed
-from shell import JOBSDK, cli, cli_json, small_disk, until
+from shell import JOBSDK, cli, cli_json, output_of, small_disk, until
 
 ENDLESS = {"max_steps": 10**6, "logging_steps": 1}
 
@@ -96,8 +96,10 @@ def test_ctrl_c_leaves_the_run_going_and_stop_saves_it(job):
 
     stopped = run.stop()
     assert stopped.state == run.wait().state == "stopped"
-    assert (run.output / f"checkpoints/checkpoint-{stopped.step}/jobsdk-checkpoint.json").exists()
-    assert not list((run.output / "model").iterdir())
+    assert (
+        output_of(run) / f"checkpoints/checkpoint-{stopped.step}/jobsdk-checkpoint.json"
+    ).exists()
+    assert not list((output_of(run) / "model").iterdir())
     assert cli("status", "--wait", run.id).returncode == 1
 
 
@@ -106,7 +108,7 @@ def test_two_processes_stop_at_one_step(job):
     training(run)
     stopped = run.stop()
     assert stopped.state == "stopped"
-    assert len(list(run.output.glob(f"checkpoints/checkpoint-{stopped.step}/rng_state_*"))) == 2
+    assert len(list(output_of(run).glob(f"checkpoints/checkpoint-{stopped.step}/rng_state_*"))) == 2
 
 
 def test_a_run_can_be_stopped_at_once_and_holds_its_output_until_then(job):

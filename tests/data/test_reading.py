@@ -17,7 +17,7 @@ def read(content, **settings):
         content = json.dumps(content)
     Path("d.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
     job = Job(model="a/b", data="d.jsonl", **settings)
-    return [example for _, example in read_examples(jsonl.data_files(job)["train"], job)]
+    return [example for _, example in read_examples(jsonl.data_files(job)["train"][0], job)]
 
 
 @pytest.mark.parametrize(

@@ -140,7 +140,7 @@ def test_format_1_opens():
     ]
 
 
-@pytest.mark.hub
+@pytest.mark.online
 @needs_shared_data
 def test_real_chats_equal_the_real_tokenizers_rendering():
     name, path = "HuggingFaceTB/SmolLM2-135M-Instruct", SHARED_DATA / "messages_gsm8k.jsonl"

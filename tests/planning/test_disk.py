@@ -37,7 +37,7 @@ def test_checkpoints_count_at_their_peak_on_the_outputs_own_disk(job, tmp_path):
 )
 def test_the_ledger_is_never_under_what_is_written(model, job, family, settings):
     job |= {"model": model(family), "max_steps": 1, "output": "out"} | settings
-    _, store, checkpoints, result = cli_json("submit", "--dry-run", **job)["disk"]
+    _, store, checkpoints, result, _ = cli_json("submit", "--dry-run", **job)["disk"]
     assert not Path("out").exists()
     cli_json("submit", **job)
     assert size_of("out/.scratch/stores") <= store["bytes"]

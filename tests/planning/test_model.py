@@ -67,7 +67,7 @@ def test_a_gated_bin_only_branch_trains_with_the_login_and_scratch(hub, sharded,
     login = Path("home/.cache/huggingface/token")
     login.parent.mkdir(parents=True)
 
-    assert "is gated: run `hf auth login`" in cli("submit", **job).stderr
+    assert "gated: there is no Hub token, so run `hf auth login`" in cli("submit", **job).stderr
     login.write_text("hf_other")
     assert "is gated: your Hub token has no access" in cli("submit", **job).stderr
     login.write_text(TOKEN)
@@ -85,7 +85,7 @@ def test_a_gated_bin_only_branch_trains_with_the_login_and_scratch(hub, sharded,
         ({"model": "acme/typo"}, "Check the spelling"),
         ({"model": "acme/tiny", "revision": "v9"}, "revision=v9 does not exist"),
         ({"model": "a/b/c"}, "neither a folder nor a Hub id"),
-        ({"model": "./absent"}, "is not a folder"),
+        ({"model": "./absent"}, "absent does not exist"),
     ],
 )
 def test_a_model_that_is_not_there_is_refused(hub, model, job, settings, message):

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 import jobsdk
 import tiny
 from jobsdk import RunFailed
-from shell import SHARED_DATA, cli_json, needs_shared_data
+from shell import SHARED_DATA, cli_json, needs_shared_data, output_of
 
 ANSWER = """
 import sys
@@ -53,10 +53,10 @@ def test_a_merged_model_equals_the_adapter_on_the_original_weights(model, job):
     run = jobsdk.launch(**job | {"model": model("falcon")}, merge=True, learning_rate=1e-2)
     run.wait()
     ids = torch.arange(20)[None]
-    merged = AutoModelForCausalLM.from_pretrained(run.output / "model")(ids).logits
-    adapted = AutoPeftModelForCausalLM.from_pretrained(run.output / "adapter")(ids).logits
+    merged = AutoModelForCausalLM.from_pretrained(output_of(run) / "model")(ids).logits
+    adapted = AutoPeftModelForCausalLM.from_pretrained(output_of(run) / "adapter")(ids).logits
     original = AutoModelForCausalLM.from_pretrained(model("falcon"))(ids).logits
-    assert not (run.output / "model" / "adapter_config.json").exists()
+    assert not (output_of(run) / "model" / "adapter_config.json").exists()
     assert torch.allclose(merged, adapted, atol=1e-4)
     assert not torch.allclose(merged, original, atol=0.1)
 
@@ -92,8 +92,8 @@ def test_a_run_that_diverges_fails_and_exports_nothing(job):
     with pytest.raises(RunFailed, match=r"diverged .* Lower learning_rate") as failure:
         run.wait()
     assert failure.value.exit_code == 1
-    assert not list((run.output / "model").iterdir())
-    for weights in run.output.glob("checkpoints/*/model.safetensors"):
+    assert not list((output_of(run) / "model").iterdir())
+    for weights in output_of(run).glob("checkpoints/*/model.safetensors"):
         assert all(tensor.isfinite().all() for tensor in load_file(weights).values())
 
 
@@ -106,7 +106,7 @@ def test_qlora_trains_on_cuda(model, job, family):
     assert answer(run.download()) == "the big owl" + tiny.tokenizer(family).eos_token
 
 
-@pytest.mark.hub
+@pytest.mark.online
 @needs_shared_data
 def test_smollm2_learns_gsm8k_in_4_bits(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")

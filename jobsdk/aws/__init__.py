@@ -1,0 +1,1 @@
+"""Plumbing for AWS: clients, S3, the account and its secrets."""

@@ -1,0 +1,24 @@
+"""What `Run` needs of a backend."""
+
+from pathlib import Path
+from typing import Protocol
+
+from jobsdk.status import Status
+
+
+class Backend(Protocol):
+    @property
+    def poll_seconds(self) -> float: ...
+
+    def status(self, *, with_progress: bool = True) -> Status: ...
+
+    def read_log(self, start: int) -> bytes:
+        """The log from byte `start`. A negative one counts from the end."""
+
+    def read_metrics(self) -> list[dict[str, float]]: ...
+
+    def stop(self) -> None:
+        """Return once the run has ended."""
+
+    def download(self, destination: Path | None) -> Path:
+        """The folder of a completed run's model: `destination`, or the backend's own choice."""

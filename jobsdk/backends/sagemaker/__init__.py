@@ -1,0 +1,1 @@
+"""The SageMaker backend: one request is built, checked and sent, and then watched."""

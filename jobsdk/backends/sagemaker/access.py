@@ -1,0 +1,32 @@
+"""Which tokens a job on SageMaker will have."""
+
+from jobsdk.aws import secrets
+from jobsdk.aws.clients import Aws
+from jobsdk.errors import InputError, JobsdkError
+from jobsdk.job import Job
+from jobsdk.planning.model import OWN_LOGIN, HubAccess
+from jobsdk.runtime import tokens
+
+
+def find_tokens(job: Job) -> tuple[HubAccess, tuple[str, ...]]:
+    """The job's access to the Hub, and the secrets that it is to read."""
+    if job.enable_network_isolation:
+        if job.reports_to_wandb:
+            raise InputError("report_to=wandb needs the network. Remove enable_network_isolation.")
+        return OWN_LOGIN, ()
+    wanted = {
+        tokens.HUB: job.from_hub or job.script,
+        tokens.WANDB: job.reports_to_wandb or job.script,
+    }
+    names = [name for name, needed in wanted.items() if needed]
+    try:
+        aws = Aws(job.region)
+        stored = {name: secrets.read(aws, name) for name in names}
+    except JobsdkError:  # the job's role may read what its caller may not
+        return OWN_LOGIN, tuple(names)
+    offline = job.environment.get("WANDB_MODE") in ("offline", "disabled")
+    if job.reports_to_wandb and not (stored[tokens.WANDB] or offline):
+        raise InputError("report_to=wandb needs your W&B key. Run `jobsdk secret wandb`.")
+    advice = "put one in Secrets Manager with `jobsdk secret hf`; a login here does not reach AWS"
+    access = HubAccess(stored.get(tokens.HUB) or False, advice)
+    return access, tuple(name for name in names if stored[name])

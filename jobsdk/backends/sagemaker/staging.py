@@ -1,0 +1,88 @@
+"""Where each channel lies on S3, and what must be uploaded for that to be so."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from jobsdk.aws import s3
+from jobsdk.aws.clients import Aws, Denied
+from jobsdk.keys import on_s3
+from jobsdk.planning.code import own_code
+from jobsdk.planning.facts import Facts
+from jobsdk.planning.sources import Source
+
+# File mode copies about 10 GB a billed minute, and needs the disk. Data is read once, in order,
+# which FastFile does well. Weights are mapped into memory, which it does badly.
+FAST_FILE_BYTES = 50 * 10**9
+
+
+@dataclass(frozen=True)
+class Channel:
+    uri: str
+    kind: Literal["S3Prefix", "ManifestFile"] = "S3Prefix"
+    mode: Literal["File", "FastFile"] = "File"
+
+
+def is_streamed(name: str, source: Source) -> bool:
+    return name in ("train", "eval") and source.size > FAST_FILE_BYTES
+
+
+@dataclass
+class Staging:
+    prefix: str
+    channels: dict[str, Channel] = field(default_factory=dict)
+    uploads: dict[str, Mapping[str, Path | bytes]] = field(default_factory=dict)
+    """Files by the folder that they go to, which is named after their content."""
+
+    def add(self, files: Mapping[str, Path | bytes]) -> str:
+        digest = hashlib.sha256()
+        for name, content in files.items():
+            digest.update(name.encode() + b"\0" + _hash(content))
+        folder = f"{self.prefix}{digest.hexdigest()[:32]}/"
+        self.uploads[folder] = files
+        return folder
+
+    def add_source(self, name: str, source: Source) -> Channel:
+        mode: Literal["File", "FastFile"] = "FastFile" if is_streamed(name, source) else "File"
+        if not on_s3(source.folder):
+            return Channel(self.add({f: Path(source.folder, f) for f in source.files}), mode=mode)
+        if mode == "FastFile":  # it mounts folders only, and the job opens just its own files
+            return Channel(source.folder, mode=mode)
+        if not source.has_others:
+            return Channel(source.location)
+        manifest = json.dumps([{"prefix": source.folder}, *source.files]).encode()
+        return Channel(self.add({"manifest.json": manifest}) + "manifest.json", "ManifestFile")
+
+    def upload(self, aws: Aws, owner: Mapping[str, str], encryption: Mapping[str, str]) -> None:
+        """Send what S3 does not have yet."""
+        new: dict[str, Path | bytes] = {}
+        for folder, files in self.uploads.items():
+            there = {}
+            with suppress(Denied):
+                there = s3.list_objects(aws, folder, **owner)
+            new |= {folder + name: content for name, content in files.items() if name not in there}
+        if new:
+            sizes = (len(c) if isinstance(c, bytes) else c.stat().st_size for c in new.values())
+            with s3.progress_bar("Uploading", sum(sizes)) as advance:
+                s3.upload(aws, new, {**owner, **encryption}, advance)
+
+
+def stage(facts: Facts, prefix: str) -> Staging:
+    """Nothing is sent yet."""
+    staging = Staging(prefix)
+    staging.channels["code"] = Channel(staging.add(own_code()))
+    staging.channels["job"] = Channel(staging.add({"job.json": facts.job_file()}))
+    for name, source in facts.channels.items():
+        staging.channels[name] = staging.add_source(name, source)
+    return staging
+
+
+def _hash(content: Path | bytes) -> bytes:
+    if isinstance(content, bytes):
+        return hashlib.sha256(content).digest()
+    with content.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

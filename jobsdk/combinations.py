@@ -1,0 +1,98 @@
+"""Settings that are each valid, but not together."""
+
+import re
+from typing import TYPE_CHECKING
+
+from jobsdk import keys
+from jobsdk.errors import InputError
+
+if TYPE_CHECKING:
+    from jobsdk.job import Job
+
+MAX_RUNTIME_SECONDS = 28 * 24 * 3600
+
+_DOCKER = ("docker_memory_gb", "docker_system_disk_gb", "docker_args")
+_SAGEMAKER = (
+    *("instance_type", "instance_count", "spot", "volume_size_in_gb", "subnets", "kms_key_id"),
+    *("max_runtime_in_seconds", "keep_alive_period_in_seconds", "training_plan_arn"),
+)
+_NEEDS = {
+    "hyperparameters": "script",
+    "source_dir": "script",
+    "subnets": "security_group_ids",
+    "security_group_ids": "subnets",
+    "max_wait_time_in_seconds": "spot",
+    "enable_network_isolation": "image",
+    "training_plan_arn": "instance_type",
+}
+_EXCLUDES = (
+    ("eval_data", "eval_share"),
+    ("spot", "keep_alive_period_in_seconds"),
+    ("spot", "training_plan_arn"),
+)
+# What jobsdk's own training reads and a script would never see.
+_TRAINING = (
+    *("eval_share", "columns", "task", "max_length", "packing", "epochs", "max_steps"),
+    *("batch_size", "learning_rate", "logging_steps", "save_steps", "trainer_args"),
+)
+
+
+def check_combinations(job: "Job") -> None:
+    changed = job.model_dump(exclude_defaults=True)
+    _check_locations(job)
+    for key, other in _NEEDS.items():
+        if key in changed and other not in changed:
+            raise InputError(f"{key} needs {other}. Set {other}, or remove {key}.")
+    for key, other in _EXCLUDES:
+        if key in changed and other in changed:
+            raise InputError(f"{key} and {other} are both set. Keep one of them.")
+    for key in changed:
+        if job.method == "full" and key in ("merge", "lora_r", "lora_alpha", "lora_dropout"):
+            raise InputError(
+                f"{key}={changed[key]} needs an adapter, and method=full has none. "
+                f"Remove {key}, or set method=lora or method=qlora."
+            )
+        # Docker and SageMaker pass over each other's settings, so one file can serve both.
+        if job.backend == "local" and key in (*_SAGEMAKER, *_DOCKER, "image"):
+            backend = "docker" if key in _DOCKER else "sagemaker"
+            raise InputError(f"{key} means nothing to backend=local. Set backend={backend}.")
+        if job.script and key in _TRAINING:
+            raise InputError(f"{key} would not reach your script. Set hyperparameters.{key}.")
+    if job.revision and not job.from_hub:
+        raise InputError(f"revision is for Hub models, but model is {job.model}.")
+    if job.enable_network_isolation and job.from_hub:
+        raise InputError(
+            f"enable_network_isolation leaves no way to the Hub for model={job.model}. "
+            "Give the model as a folder or an s3:// prefix."
+        )
+    _check_numbers(job)
+
+
+def _check_locations(job: "Job") -> None:
+    may_be_on_s3 = {"model", "data", "eval_data"}
+    if job.backend == "sagemaker":
+        may_be_on_s3 |= {"output", "scratch"}
+    for key in keys.PATHS:
+        value = getattr(job, key) or ""
+        if keys.on_s3(value) and key in may_be_on_s3:
+            if not re.fullmatch(r"s3://[a-z0-9][a-z0-9.-]+[a-z0-9](/.*)?", value):
+                raise InputError(f"{key} has no valid bucket name. Write s3://bucket/key.")
+        elif "://" in value:  # not repeated, since a URL can hold a password
+            allowed = "a path or s3://" if key in may_be_on_s3 else "a path on this machine"
+            raise InputError(f"{key} is a URL, but with backend={job.backend} must be {allowed}.")
+
+
+def _check_numbers(job: "Job") -> None:
+    hosts = job.instance_count if job.backend == "sagemaker" else 1
+    ranks = hosts * (job.processes or 1)
+    if job.batch_size % ranks and not job.script:
+        raise InputError(
+            f"batch_size={job.batch_size} cannot be shared evenly by processes="
+            f"{job.processes or 1} on instance_count={hosts}. Make it a multiple of {ranks}."
+        )
+    wait, runtime = job.max_wait_time_in_seconds, job.max_runtime_in_seconds
+    if wait and runtime and wait < runtime:
+        raise InputError(
+            f"max_wait_time_in_seconds={wait} includes the running time, so it must be at least "
+            f"max_runtime_in_seconds={runtime}."
+        )

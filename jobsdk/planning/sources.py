@@ -1,0 +1,106 @@
+"""Exactly which files a setting names, here or on S3."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from jobsdk.errors import InputError
+from jobsdk.keys import on_s3
+
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+
+@dataclass(frozen=True)
+class Source:
+    setting: str
+    folder: str
+    """A path or an s3:// prefix that ends in a slash."""
+    files: dict[str, int]
+    """Sizes in bytes, by name under `folder`."""
+    location: str
+    """`folder`, or the one file that was named."""
+    has_others: bool = False
+    """Whether `location`, taken as a bare prefix, matches more than `files`."""
+    version: str = ""
+    """Changes when an object on S3 does."""
+
+    @property
+    def size(self) -> int:
+        return sum(self.files.values())
+
+    def only(self, wanted: Callable[[str], bool]) -> Self:
+        files = {name: size for name, size in self.files.items() if wanted(name)}
+        return replace(self, files=files, has_others=self.has_others or files != self.files)
+
+
+def find_source(setting: str, location: str, region: str | None = None) -> Source:
+    if on_s3(location):
+        return _find_on_s3(setting, location, region)
+    if os.path.isfile(location):
+        folder, name = os.path.split(location)
+        return Source(
+            setting, os.path.join(folder, ""), {name: os.path.getsize(location)}, location
+        )
+    if not os.path.isdir(location):
+        raise InputError(f"{setting}={location} does not exist.")
+    paths = (
+        Path(parent, name)
+        for parent, folders, names in os.walk(location, followlinks=True)
+        if _prune(folders)
+        for name in names
+    )
+    files = {p.relative_to(location).as_posix(): p.stat().st_size for p in paths if p.is_file()}
+    folder = os.path.join(location, "")
+    return Source(setting, folder, dict(sorted(files.items())), folder)
+
+
+def _prune(folders: list[str]) -> bool:
+    folders[:] = [name for name in folders if not name.startswith(".")]
+    return True
+
+
+def _find_on_s3(setting: str, uri: str, region: str | None) -> Source:
+    from jobsdk.aws import clients, s3  # slow to import, and most local jobs do without it
+
+    if not s3.split(uri)[1]:
+        uri = uri.rstrip("/") + "/"
+    try:
+        found = s3.list_objects(clients.Aws(region), uri)
+    except clients.Refused as refusal:
+        raise InputError(f"{setting}={uri}: {refusal}") from None
+    if "" in found and not uri.endswith("/"):
+        folder, _, name = uri.rpartition("/")
+        files = {name: found[""]["Size"]}
+        return Source(setting, folder + "/", files, uri, len(found) > 1, found[""]["ETag"])
+    # As a bare prefix, `train` would match `train_old/` too.
+    slash = "" if uri.endswith("/") else "/"
+    inside = {
+        name.removeprefix(slash): item
+        for name, item in found.items()
+        if name.startswith(slash) and name and not name.endswith("/")
+    }
+    if not inside:
+        raise InputError(f"{setting}={uri} does not exist: it is no object and no folder.")
+    files = {name: item["Size"] for name, item in inside.items()}
+    version = "".join(item["ETag"] for item in inside.values())
+    return Source(setting, uri + slash, files, uri + slash, version=version)
+
+
+def find_data(setting: str, location: str, region: str | None = None) -> Source:
+    """A file, whatever its name, or a folder's JSONL files without hidden and empty ones."""
+    source = find_source(setting, location, region)
+    if source.location != source.folder:
+        return source
+
+    def is_data(name: str) -> bool:
+        hidden = any(part.startswith((".", "_")) for part in name.split("/"))
+        return name.lower().endswith(DATA_SUFFIXES) and source.files[name] > 0 and not hidden
+
+    data = source.only(is_data)
+    if not data.files:
+        raise InputError(
+            f"{setting}={location} has no file that ends in {', '.join(DATA_SUFFIXES)}."
+        )
+    return data

@@ -1,0 +1,38 @@
+"""Failures that are known by their text, and what to do about each."""
+
+import re
+
+_REMEDIES = {
+    r"ResourceLimitExceeded|service limit": (
+        "Your account's quota is too low. Ask for more in the Service Quotas console, under "
+        "Amazon SageMaker, or set another instance_type or region."
+    ),
+    r"CapacityError|Insufficient capacity": (
+        "AWS has no such instance free. Try again later, or set another instance_type or region."
+    ),
+    r"No space left on device|Insufficient disk space|Not enough free disk": (
+        "The disk is full. Free some, or move output or scratch. On SageMaker raise "
+        "volume_size_in_gb or, where the disk is fixed, set a larger instance_type."
+    ),
+    r"instance type with more memory": (
+        "The host ran out of RAM. Set an instance_type with more, or lower processes."
+    ),
+    r"out of memory|can't allocate memory": (
+        "Memory ran out. Lower max_length, set trainer_args.per_device_train_batch_size=1, "
+        "or use method=qlora."
+    ),
+    r"collective operation timeout|Socket Timeout|DistStoreError|Timed out waiting \d+ms": (
+        "A rank timed out waiting for another. Look in the log for the first error on any host; "
+        "if one was only slow, raise trainer_args.ddp_timeout."
+    ),
+}
+
+
+def with_remedy(cause: str) -> str:
+    """The remedy comes first, since SageMaker keeps only the start of a failure's text."""
+    if any(remedy in cause for remedy in _REMEDIES.values()):
+        return cause
+    for sign, remedy in _REMEDIES.items():
+        if re.search(sign, cause, re.IGNORECASE):
+            return f"{remedy} ({cause})"
+    return cause

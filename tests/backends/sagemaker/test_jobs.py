@@ -1,0 +1,184 @@
+"""Jobs that really run, through the stand-in."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file
+
+import jobsdk
+import tiny
+from jobsdk import RunFailed
+from shell import cli, cli_json, require_mounts, until
+
+TOKEN = "hf_" + "s3cR" * 9
+ENDLESS = {"max_steps": 10**6, "logging_steps": 5}
+
+
+@pytest.fixture(autouse=True)
+def needs_namespaces():
+    require_mounts()
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def test_launch_trains_and_another_machine_gets_the_adapter(aws, cloud_job, monkeypatch):
+    run = jobsdk.launch(**cloud_job, eval_share=0.1)
+    status = run.wait()
+    assert (status.state, status.step, status.instance_type) == ("completed", 3, "ml.m5.xlarge")
+    assert status.output == f"s3://{aws.BUCKET}/jobsdk/runs/{run.id}/"
+    assert status.billed_seconds == aws.jobs[run.id].description["BillableTimeInSeconds"]
+    assert aws.objects(status.output + "checkpoints/checkpoint-3/jobsdk-checkpoint.json")
+
+    last = run.metrics()[-1]
+    names = {"train:step": "step", "train:loss": "loss", "eval:loss": "eval_loss"}
+    for metric in aws.jobs[run.id].request["AlgorithmSpecification"]["MetricDefinitions"]:
+        name = names.get(metric["Name"], metric["Name"].partition(":")[2])
+        assert float(re.findall(metric["Regex"], run.logs())[-1]) == last[name]
+
+    monkeypatch.setenv("JOBSDK_HOME", "another-machine")
+    assert [listed["run"] for listed in cli_json("list")] == [run.id]
+    folder = Path(cli_json("download", run.id)["path"])
+    assert folder == Path("outputs", run.id, "model").absolute() == jobsdk.attach(run.id).download()
+    assert any(
+        p.any()
+        for n, p in AutoPeftModelForCausalLM.from_pretrained(folder).named_parameters()
+        if "lora_B" in n
+    )
+    arn = aws.jobs[run.id].description["TrainingJobArn"]
+    monkeypatch.delenv("AWS_DEFAULT_REGION")
+    assert jobsdk.attach(arn).status().model == str(cloud_job["model"])
+
+
+def test_submit_reads_a_gated_model_through_secrets_manager(aws, hub, model, cloud_job):
+    hub.repositories["acme/tiny"] = {"main": model("llama")}
+    hub.gated["acme/tiny"] = TOKEN
+    aws.image_environment["HF_ENDPOINT"] = hub.url
+    cloud_job |= {"model": "acme/tiny", "output": "out"}
+    login = Path("home/.cache/huggingface/token")
+    login.parent.mkdir(parents=True)
+    login.write_text(TOKEN)
+
+    refused = cli("submit", **cloud_job)
+    assert refused.returncode == 2
+    assert "there is no Hub token" in refused.stderr
+    assert "jobsdk secret hf" in refused.stderr
+    assert cli("secret", "hf", stdin="hf_other\n").returncode == 0
+    assert "your Hub token has no access" in cli("submit", **cloud_job).stderr
+    assert not aws.jobs
+
+    stored = cli("secret", "hf")
+    login.unlink()
+    done = cli("submit", "--json", **cloud_job)
+    assert done.returncode == 0, done.stderr
+    assert Path("out/model/adapter_model.safetensors").exists()
+    assert len(Path("out/metrics.jsonl").read_text().splitlines()) == 3
+
+    (job,) = aws.jobs.values()
+    texts = [stored.stdout, stored.stderr, done.stdout, done.stderr, json.dumps(job.request)]
+    texts.append(cli("logs", json.loads(done.stdout)["run"]).stdout)
+    blobs = [aws.read(uri) for uri in aws.objects(f"s3://{aws.BUCKET}/")]
+    blobs += [path.read_bytes() for path in Path().rglob("*") if path.is_file()]
+    assert not any(TOKEN.encode() in blob for blob in blobs + [text.encode() for text in texts])
+
+
+def test_inputs_on_s3_under_network_isolation_take_in_nothing_else(aws, model, cloud_job):
+    weights = {f"base/{path.name}": path.read_bytes() for path in model("llama").iterdir()}
+    aws.put(weights | {"base/pytorch_model.bin": b"a second format"})
+    aws.put({"train/a.jsonl": jsonl(tiny.chats(10)), "train/deep/b c.jsonl": jsonl(tiny.chats(7))})
+    aws.put({"train/_SUCCESS": b"", "train_old/a.jsonl": b"broken", "train.jsonl": b"broken"})
+    aws.put({"eval.jsonl": jsonl(tiny.chats(4)), "eval.jsonl.bak": b"broken"})
+    cloud_job |= {"model": "s3://data/base", "data": "s3://data/train", "output": "s3://data/out"}
+    run = jobsdk.launch(
+        **cloud_job, eval_data="s3://data/eval.jsonl", image="own:1", enable_network_isolation=True
+    )
+    run.wait()
+    assert "train: 17 examples" in run.logs()
+    assert "eval: 4 examples" in run.logs()
+    arrived = {path.name for path in aws.folder.glob("*/*/ml/input/data/*/*")}
+    assert not arrived & {"pytorch_model.bin", "eval.jsonl.bak", "train.jsonl", "train_old"}
+    assert (run.download("here") / "adapter_model.safetensors").exists()
+    assert aws.BUCKET not in [bucket["Name"] for bucket in aws.s3.list_buckets()["Buckets"]]
+
+
+def test_a_spot_job_goes_on_from_its_last_whole_checkpoint(aws, job, cloud_job):
+    settings = {"max_steps": 150, "save_steps": 30, "logging_steps": 1, "lora_dropout": 0.1}
+    run = jobsdk.launch(**cloud_job | settings, spot=True)
+    checkpoints = run.status().output + "checkpoints/checkpoint-"
+    until(lambda: aws.objects(checkpoints + "30/training_args.bin") and run.status().step > 40)
+    # A later one of which S3 has only part.
+    half = checkpoints.removeprefix(f"s3://{aws.BUCKET}/") + "149/"
+    aws.put({half + "jobsdk-checkpoint.json": aws.read(aws.objects(checkpoints)[0])}, aws.BUCKET)
+    aws.jobs[run.id].interrupt()
+    uninterrupted = jobsdk.launch(**job | settings)
+    status = run.wait()
+    uninterrupted.wait()
+
+    assert "checkpoint-149 is incomplete" in run.logs()
+    assert re.search(r"Going on from checkpoint-\d0\.", run.logs())
+    assert status.billed_seconds < aws.jobs[run.id].description["TrainingTimeInSeconds"]
+    figures = [
+        [(m["step"], m["loss"], m["tokens"]) for m in r.metrics()] for r in (run, uninterrupted)
+    ]
+    assert figures[0] == figures[1]
+    ours, theirs = (
+        load_file(r.download() / "adapter_model.safetensors") for r in (run, uninterrupted)
+    )
+    assert all(torch.equal(ours[name], theirs[name]) for name in theirs)
+
+
+def test_two_hosts_train_like_one_and_both_are_in_the_log(job, cloud_job):
+    fp32 = {"trainer_args": {"bf16": False}}
+    run = jobsdk.launch(**cloud_job, **fp32, instance_count=2)
+    alone = jobsdk.launch(**job, **fp32, max_steps=3)
+    status = run.wait()
+    alone.wait()
+    assert (status.instance_count, status.step) == (2, 3)
+    assert "\n[algo-2] [jobsdk] phase=prepare\n" in run.logs()
+    losses = [[line["loss"] for line in each.metrics()] for each in (run, alone)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    assert (run.download() / "adapter_config.json").exists()
+
+
+def test_a_run_at_its_time_limit_saves_and_is_not_complete(aws, cloud_job):
+    run = jobsdk.launch(**cloud_job | ENDLESS)
+    until(run.metrics)
+    aws.jobs[run.id].stop("MaxRuntimeExceeded")
+    with pytest.raises(RunFailed, match="time limit. Raise max_runtime_in_seconds"):
+        run.wait()
+    status = run.status()
+    assert status.state == "stopped"
+    assert aws.objects(f"{status.output}checkpoints/checkpoint-{status.step}/jobsdk-checkpoint")
+    assert cli("download", run.id).returncode == 1
+
+
+def test_what_only_the_job_can_find_comes_back_as_its_own_words(cloud_job):
+    done = cli("submit", **cloud_job, **{"trainer_args.weight_decai": 1})
+    assert done.returncode == 2
+    assert done.stderr.endswith("trainer_args.weight_decai. Did you mean weight_decay?\n")
+
+
+def test_a_script_gets_its_arguments_as_typed_and_no_secret_gets_out(aws, cloud_job, model):
+    assert cli("secret", "wandb", stdin="k3y" * 13).returncode == 0
+    Path("code").mkdir()
+    Path("code/.env").write_text("PASSWORD=1")
+    Path("code/helper.py").write_text("NAME = 'result.json'")
+    Path("code/main.py").write_text(
+        "import json, os, sys, helper\n"
+        "print('key', os.environ['WANDB_API_KEY'])\n"
+        "seen = [sys.argv[1:], *(sorted(os.listdir(p)) for p in ('.', os.getenv('SM_CHANNEL_TRAIN')))]\n"
+        "json.dump(seen, open(os.path.join(os.environ['SM_MODEL_DIR'], helper.NAME), 'w'))\n"
+    )
+    arguments = {"title": 'it\'s $HOME "x"', "rate": "1e5"}
+    settings = {key: cloud_job[key] for key in ("model", "data", "instance_type", "role")}
+    run = jobsdk.launch(**settings, script="main.py", source_dir="code", hyperparameters=arguments)
+    run.wait()
+    words, code, data = json.loads((run.download() / "result.json").read_text())
+    assert words == ["--title", 'it\'s $HOME "x"', "--rate", "1e5"]
+    assert (set(code) - {"__pycache__"}, data) == ({"helper.py", "main.py"}, ["chat.jsonl"])
+    assert "key <WANDB_API_KEY>\n" in run.logs()
