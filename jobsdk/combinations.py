@@ -58,6 +58,11 @@ def check_combinations(job: "Job") -> None:
             raise InputError(f"{key} means nothing to backend=local. Set backend={backend}.")
         if job.script and key in _TRAINING:
             raise InputError(f"{key} would not reach your script. Set hyperparameters.{key}.")
+    if (job.eval_data or "").startswith(job.data.rstrip("/") + "/") and not job.script:
+        raise InputError(
+            f"eval_data lies inside data={job.data}, so it would be trained on. Move it, or name "
+            "the training file as data."
+        )
     if job.revision and not job.from_hub:
         raise InputError(f"revision is for Hub models, but model is {job.model}.")
     if job.enable_network_isolation and job.from_hub:

@@ -59,9 +59,7 @@ def _find(name: str, check: Callable[[], str], needed: bool) -> Finding:
 
 
 def _role(account: Account, job: Job) -> str:
-    role = account.find_role(job.role)
-    account.aws.call("iam", "get_role", RoleName=role.rpartition("/")[2])  # a launch can do without
-    return f"{role} trusts SageMaker"
+    return f"{account.check_role(account.find_role(job.role))} trusts SageMaker"
 
 
 def _bucket(account: Account, job: Job) -> str:

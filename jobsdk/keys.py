@@ -105,13 +105,13 @@ _UNSUPPORTED = {
     "truncation_mode",
 }
 
-_SECRET_NAME = re.compile(
-    r"(^|[_-])(?<!pad_)(?<!eos_)(?<!bos_)(TOKEN|SECRET|PASSWORD|API[_-]?KEY|ACCESS_KEY)$",
-    re.IGNORECASE,
-)
-_SECRET_VALUE = re.compile(r"\bhf_[A-Za-z0-9]{30,}|\bwandb_v1_\w{30,}|://[^/\s:]*:[^/\s]+@")
-_SECRET_ADVICE = (
-    "looks like a secret, and a job's settings are saved and shown in plain text. For SageMaker, "
+_SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|(API|ACCESS|HF|WANDB)[_-]?KEY)$", re.IGNORECASE)
+# As in pad_token=<pad> or add_eos_token=true.
+_HARMLESS_VALUE = re.compile(r"true|false|\d{1,6}|<.*>|\[.*\]", re.IGNORECASE)
+TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}|\bwandb_v1_\w{30,}")
+_PASSWORD_IN_URL = re.compile(r"://[^/\s:]*:[^/\s]+@")
+SECRET_ADVICE = (
+    "looks like a secret, and would be saved and shown in plain text. For SageMaker, "
     "put it in Secrets Manager with `jobsdk secret hf` or `jobsdk secret wandb`. Local and Docker "
     "runs take your `hf auth login`, and HF_TOKEN and WANDB_API_KEY from your shell."
 )
@@ -143,7 +143,7 @@ def refuse_unknown(given: Collection[str], known: Collection[str]) -> None:
 
 def _explain_unknown(key: str, known: Collection[str]) -> str:
     if _SECRET_NAME.search(key):
-        return f"{key} {_SECRET_ADVICE}"
+        return f"{key} {SECRET_ADVICE}"
     advice = f" Did you mean {_OTHER_NAMES[key]}?" if key in _OTHER_NAMES else None
     advice = advice or did_you_mean(key, known) or f" The settings are: {', '.join(known)}."
     return f"Unknown setting {key!r:.80}.{advice}"
@@ -154,9 +154,10 @@ def refuse_reserved(mappings: Mapping[str, Mapping[str, Any]], docker_args: Iter
     arguments = dict(word.split("=")[-2:] for word in docker_args if "=" in word)
     for group, entries in {**mappings, "docker_args": arguments}.items():
         for name, value in entries.items():
-            switch = str(value).lower() in ("true", "false")  # as in add_eos_token or use_token
-            if (_SECRET_NAME.search(name) and not switch) or _SECRET_VALUE.search(str(value)):
-                raise InputError(f"{group}.{name} {_SECRET_ADVICE}")
+            text = str(value)
+            by_name = _SECRET_NAME.search(name) and not _HARMLESS_VALUE.fullmatch(text)
+            if by_name or TOKEN.search(text) or _PASSWORD_IN_URL.search(text):
+                raise InputError(f"{group}.{name} {SECRET_ADVICE}")
     for name in mappings["trainer_args"]:
         if name in _DECIDED_BY:
             raise InputError(f"trainer_args.{name} is decided by {_DECIDED_BY[name]}. Set that.")

@@ -10,12 +10,13 @@ _REMEDIES = {
     r"CapacityError|Insufficient capacity": (
         "AWS has no such instance free. Try again later, or set another instance_type or region."
     ),
-    r"No space left on device|Insufficient disk space|Not enough free disk": (
+    # The last is all that torch.save says of a full disk.
+    r"No space left on device|Insufficient disk space|inline_container.*unexpected pos": (
         "The disk is full. Free some, or move output or scratch. On SageMaker raise "
         "volume_size_in_gb or, where the disk is fixed, set a larger instance_type."
     ),
-    r"instance type with more memory": (
-        "The host ran out of RAM. Set an instance_type with more, or lower processes."
+    r"instance type with more memory|Signal 9 \(SIGKILL\) received": (
+        "The host ran out of RAM. Lower processes, or set an instance_type with more."
     ),
     r"out of memory|can't allocate memory": (
         "Memory ran out. Lower max_length, set trainer_args.per_device_train_batch_size=1, "
@@ -28,11 +29,12 @@ _REMEDIES = {
 }
 
 
-def with_remedy(cause: str) -> str:
-    """The remedy comes first, since SageMaker keeps only the start of a failure's text."""
+def with_remedy(cause: str, log: str = "") -> str:
+    """The remedy comes first, since SageMaker keeps only the start of a failure's text. A rank that
+    is aborted leaves no cause, and then the sign is looked for in the `log`."""
     if any(remedy in cause for remedy in _REMEDIES.values()):
         return cause
     for sign, remedy in _REMEDIES.items():
-        if re.search(sign, cause, re.IGNORECASE):
+        if re.search(sign, f"{cause}\n{log}", re.IGNORECASE):
             return f"{remedy} ({cause})"
     return cause

@@ -5,6 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from jobsdk.backends.local import LocalRun
@@ -13,9 +14,11 @@ from jobsdk.backends.records import SAGEMAKER_PREFIX, Record, is_run_id, run_ids
 from jobsdk.display import ProgressDisplay
 from jobsdk.errors import InputError, JobsdkError, RunFailed, Unreachable, did_you_mean
 from jobsdk.keys import on_s3
+from jobsdk.remedies import with_remedy
 from jobsdk.status import Status
 
 _PATIENCE_SECONDS = 600
+_SEARCHED_LINES = 200
 _TAIL_LINES = 20
 _TAIL_BYTES_PER_LINE = 2000
 
@@ -42,7 +45,10 @@ class Run:
 
     def status(self, *, with_progress: bool = True) -> Status:
         """Without progress, a SageMaker job's log is not fetched."""
-        return self._backend.status(with_progress=with_progress)
+        status = self._backend.status(with_progress=with_progress)
+        if with_progress and status.cause and re.search(r"exited with code|signal 6", status.cause):
+            return replace(status, cause=with_remedy(status.cause, self.logs(_SEARCHED_LINES)))
+        return status
 
     def wait(self, timeout: float | None = None) -> Status:
         """Show progress on standard error until the run is completed or stopped.
@@ -66,7 +72,7 @@ class Run:
             raise RunFailed(self.id, status.cause, tail, status.exit_code or 1)
         wanted_here = self._record.job.get("output") and not on_s3(self._record.job["output"])
         if status.state == "completed" and status.backend == "sagemaker" and wanted_here:
-            self.download()
+            print(f"The model is in {self.download()}", file=sys.stderr)
         return status
 
     def how_to_return(self) -> str:

@@ -63,14 +63,14 @@ class StandIn:
         moto_api_backend.reset()
         reset_model_data()
 
-    def client(self, service):
-        session = boto3.Session("standin", "test", region_name=self.REGION)
+    def client(self, service, region=REGION):
+        session = boto3.Session("standin", "test", region_name=region)
         return session.client(service, endpoint_url=self.url)
 
     def put(self, objects, bucket="data", region=REGION):
         if bucket not in [known["Name"] for known in self.s3.list_buckets()["Buckets"]]:
             place = {"LocationConstraint": region}
-            self.s3.create_bucket(Bucket=bucket, CreateBucketConfiguration=place)
+            self.client("s3", region).create_bucket(Bucket=bucket, CreateBucketConfiguration=place)
         for key, content in objects.items():
             self.s3.put_object(Bucket=bucket, Key=key, Body=content)
 

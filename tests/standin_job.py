@@ -35,8 +35,9 @@ class TrainingJob:
     def __init__(self, aws, request):
         self.request, self._aws, self._name = request, aws, request["TrainingJobName"]
         self._results = f"{request['OutputDataConfig']['S3OutputPath'].rstrip('/')}/{self._name}"
+        account = f"arn:aws:sagemaker:{aws.REGION}:{aws.ACCOUNT}"
         self.description = request | {
-            "TrainingJobArn": f"arn:aws:sagemaker:{aws.REGION}:{aws.ACCOUNT}:training-job/{self._name}",
+            "TrainingJobArn": f"{account}:training-job/{self._name}",
             "TrainingJobStatus": "InProgress",
             "SecondaryStatus": "Starting",
             "CreationTime": time.time(),

@@ -1,5 +1,6 @@
 """The docs and notebooks say what the product does."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -29,6 +30,17 @@ def test_links_lead_somewhere_and_job_files_load(page):
     for example in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
         Path("job.yaml").write_text(example)
         assert as_job("job.yaml", {}).model
+
+
+def test_the_callers_policy_has_every_call_that_the_client_makes():
+    page = (ROOT / "docs" / "aws.md").read_text()
+    policies = [json.loads(text) for text in re.findall(r"```json\n(.*?)```", page, re.DOTALL)]
+    allowed = {action for statement in policies[0]["Statement"] for action in statement["Action"]}
+    source = "".join(path.read_text() for path in (ROOT / "jobsdk").rglob("*.py"))
+    calls = re.findall(r'\.(?:call|pages)\(\s*"([\w-]+)",\s*"(\w+)"', source)
+    actions = {f"{s.replace('-', '')}:{name.title().replace('_', '')}" for s, name in calls}
+    # The first needs no permission, and the others need s3:ListBucket.
+    assert actions - allowed == {"sts:GetCallerIdentity", "s3:HeadBucket", "s3:ListObjectsV2"}
 
 
 def test_the_quick_start_runs_and_shows_one_live_line(model):

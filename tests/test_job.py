@@ -82,6 +82,12 @@ def test_a_dotted_override_keeps_the_other_entries():
     assert job.trainer_args == {"weight_decay": 0.1, "optim": "adafactor"}
 
 
+def test_an_instance_type_implies_sagemaker_and_the_same_job_runs_in_docker():
+    job = Job(**BASE).replace(instance_type="ml.g5.xlarge", spot=True)
+    assert job.backend == "sagemaker"
+    assert job.replace(backend="docker").backend == "docker"
+
+
 def test_a_job_is_frozen_and_replace_checks_again():
     job = Job(**BASE)
     with pytest.raises(ValidationError):
@@ -127,6 +133,17 @@ def test_an_unknown_key_gets_the_nearest(key, meant):
         ({"data": "https://example.com/d.jsonl"}, "data is a URL"),
         ({"trainer_args": {"num_train_epochs": 2}}, "decided by epochs"),
         ({"trainer_args": {"assistant_only_loss": False}}, "not supported"),
+        ({"data": "s3://bucket/sets", "eval_data": "s3://bucket/sets/test"}, "would be trained on"),
+        ({"data": "s3://Bad_Name/x"}, "no valid bucket name"),
+        ({"output": "s3://bucket/x"}, "output is a URL, but with backend=local"),
+        ({"spot": True}, "spot means nothing to backend=local. Set backend=sagemaker"),
+        ({"backend": "local", "instance_type": "ml.g5.xlarge"}, "instance_type means nothing"),
+        ({"backend": "sagemaker", "subnets": ["a"]}, "subnets needs security_group_ids"),
+        ({"backend": "sagemaker", "instance_count": 3}, "instance_count=3"),
+        ({"backend": "docker", "image": "--privileged"}, "image='--privileged'"),
+        ({"backend": "docker", "image": "a", "enable_network_isolation": True}, "way to the Hub"),
+        ({"hyperparameters": {"a": 1}}, "hyperparameters needs script"),
+        ({"script": "a.py", "epochs": 2}, "Set hyperparameters.epochs"),
         ({"environment": {"HF_HOME": "/x"}}, "environment.HF_HOME .* set scratch"),
     ],
 )
@@ -144,6 +161,8 @@ def test_a_bad_value_or_combination_names_the_setting(settings, message):
         f"environment.ANYTHING={SECRET}",
         f"environment.PIP_INDEX_URL=https://me:{SECRET[3:]}@example.com",
         f"trainer_args.hub_token={SECRET}",
+        f"hyperparameters.hfToken={SECRET[3:]}",
+        f"docker_args=--env=HF_TOKEN={SECRET[3:]}",
         f"environment={{HF_TOKEN: {SECRET}",
         SECRET,
     ],
@@ -152,10 +171,11 @@ def test_a_secret_is_refused_and_not_repeated(word):
     with pytest.raises(InputError) as refusal:
         from_words([*WORDS, word])
     assert SECRET[3:] not in str(refusal.value)
+    assert "jobsdk secret hf" in str(refusal.value) or word == SECRET or "{" in word
 
 
 def test_variables_that_only_sound_like_secrets_pass():
-    variables = {"TOKENIZERS_PARALLELISM": "false", "MAX_TOKENS": "5"}
+    variables = {"TOKENIZERS_PARALLELISM": "false", "MAX_TOKENS": "5", "SEP_TOKEN": "[SEP]"}
     assert Job(**BASE, environment=variables).environment == variables
 
 

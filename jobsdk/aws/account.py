@@ -3,10 +3,10 @@
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from jobsdk.aws.clients import Aws, Denied, Refused
 from jobsdk.errors import InputError
@@ -64,31 +64,33 @@ class Account:
 
     def find_role(self, role: str | None) -> str:
         """The ARN of `role`, or of the role that this notebook runs as."""
-        role = role or os.environ.get("JOBSDK_ROLE")
         notebook = json.loads(NOTEBOOK_METADATA.read_bytes()) if NOTEBOOK_METADATA.exists() else {}
-        assumed = re.search(r":assumed-role/([^/]+)/", self.caller)
-        name = role or notebook.get("ExecutionRoleArn") or (assumed and assumed[1])
-        described = self._describe_role(name) if name else None
-        trusted = described and _SERVICE in json.dumps(described["AssumeRolePolicyDocument"])
-        if not name or not (role or notebook or trusted):
+        name = role or os.environ.get("JOBSDK_ROLE") or notebook.get("ExecutionRoleArn")
+        if name and name.startswith("arn:"):
+            return str(name)
+        if not name and (assumed := re.search(r":assumed-role/([^/]+)/", self.caller)):
+            name = assumed[1]
+            if not notebook:  # elsewhere it may be a person's role, so it must prove itself
+                with suppress(InputError):
+                    return self.check_role(name)
+                name = None
+        if not name:
             raise InputError(
                 "No IAM role is set for the job. Set role, or JOBSDK_ROLE, to one that SageMaker "
                 f"may assume. {_MAKE_ONE}"
             )
-        if described and not trusted:
-            raise InputError(f"role={name} does not trust {_SERVICE}. {_MAKE_ONE}")
-        if name.startswith("arn:"):
-            return name
-        if described:
-            return str(described["Arn"])
+        with suppress(Denied):
+            return self.check_role(name)
         # Roles made by SageMaker's console have this path, which a caller's ARN leaves out.
         path = "service-role/" * name.startswith("AmazonSageMaker-ExecutionRole")
         return f"arn:{self.caller.split(':')[1]}:iam::{self.id}:role/{path}{name}"
 
-    def _describe_role(self, role: str) -> dict[str, Any] | None:
+    def check_role(self, role: str) -> str:
+        """Its ARN, if it exists and SageMaker may assume it."""
         try:
-            return dict(self.aws.call("iam", "get_role", RoleName=role.rpartition("/")[2])["Role"])
-        except Denied:
-            return None
+            found = self.aws.call("iam", "get_role", RoleName=role.rpartition("/")[2])["Role"]
         except Refused:
             raise InputError(f"role={role} is not in account {self.id}. {_MAKE_ONE}") from None
+        if _SERVICE not in json.dumps(found["AssumeRolePolicyDocument"]):
+            raise InputError(f"role={role} does not trust {_SERVICE}. {_MAKE_ONE}")
+        return str(found["Arn"])

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import boto3
+import botocore.loaders
+import botocore.session
 from botocore import exceptions
 from botocore.config import Config
 
@@ -20,6 +22,7 @@ _BAD_CREDENTIALS = {
     "SignatureDoesNotMatch",
     "UnrecognizedClientException",
 }
+_MODELS = botocore.loaders.create_loader()  # shared, since parsing them takes most of the time
 _LOG_IN = "Run `aws configure` or `aws sso login`, or set AWS_PROFILE."
 
 
@@ -38,7 +41,10 @@ class Aws:
 
     def __init__(self, region: str | None = None) -> None:
         with explained("Reading your AWS configuration"):
-            self.session = boto3.Session(region_name=region or os.environ.get("AWS_REGION"))
+            core = botocore.session.Session()
+            core.register_component("data_loader", _MODELS)
+            region = region or os.environ.get("AWS_REGION")
+            self.session = boto3.Session(region_name=region, botocore_session=core)
         self._clients: dict[str, Any] = {}
 
     @property

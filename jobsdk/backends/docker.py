@@ -24,6 +24,7 @@ PRIVATE_VARIABLES = (
     *("HF_ENDPOINT", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_XET", "PIP_INDEX_URL"),
     *("HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT"),
 )
+_HOME = "/home/job"
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def command(
     mounts |= {DEFAULT_ROOT / place.relative_to(layout.root): to for place, to in links.items()}
     environment = job.environment | container.variables()
     # The user has no entry in the image's /etc/passwd, and torch asks for a name.
-    environment |= {JOB_NAME: layout.name, container.ATTACHED: "1", "HOME": "/root", "USER": "job"}
+    environment |= {JOB_NAME: layout.name, container.ATTACHED: "1", "HOME": _HOME, "USER": "job"}
     memory = int(job.docker_memory_gb * 1e9) if job.docker_memory_gb else None
 
     words = ["docker", "run", "--rm", "--interactive", "--name", f"jobsdk-{layout.name}"]
@@ -88,7 +89,7 @@ def command(
     if memory:
         words += ["--memory", str(memory), "--memory-swap", str(memory)]
     home_size = f",size={int(job.docker_system_disk_gb * 1e9)}" if job.docker_system_disk_gb else ""
-    words += ["--tmpfs", f"/root:mode=1777{home_size}", *["--read-only"] * bool(home_size)]
+    words += ["--tmpfs", f"{_HOME}:mode=1777{home_size}", *["--read-only"] * bool(home_size)]
     if job.enable_network_isolation:
         words += ["--network", "none"]
     for target, source in mounts.items():

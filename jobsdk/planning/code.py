@@ -7,11 +7,14 @@ from importlib.resources import files
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
+from rich.filesize import decimal
 
+from jobsdk import keys
 from jobsdk.errors import InputError
 from jobsdk.planning.sources import Source, find_source
 
 ENTRY_SCRIPT = "train.py"
+MAX_SOURCE_BYTES = 500 * 10**6
 _NEVER = GitIgnoreSpec.from_lines(
     [
         *(".env", ".env.*", "*.env", ".envrc", ".netrc", ".aws", ".ssh", ".git"),
@@ -31,6 +34,20 @@ def own_code() -> dict[str, Path]:
 
 def find_script(script: str, source_dir: Path | None) -> tuple[Source, str]:
     """The files to send, and the script's name among them."""
+    source, name = _select(script, source_dir)
+    if source.size > MAX_SOURCE_BYTES:
+        largest = max(source.files, key=source.files.__getitem__)
+        raise InputError(
+            f"{source.setting} has {decimal(source.size)}; the limit is "
+            f"{decimal(MAX_SOURCE_BYTES)}. List files such as {largest} in its .gitignore."
+        )
+    for file in source.files:
+        if keys.TOKEN.search(Path(source.folder, file).read_text(encoding="latin-1")):
+            raise InputError(f"Text in {source.folder}{file} {keys.SECRET_ADVICE}")
+    return source, name
+
+
+def _select(script: str, source_dir: Path | None) -> tuple[Source, str]:
     if source_dir is None:
         if not os.path.isfile(script):
             raise InputError(f"script={script} is not a file.")

@@ -75,13 +75,12 @@ def results(job: Job, model: ModelFiles, layout: Layout, steps: int | None) -> l
 def _adapter_parameters(job: Job, model: ModelFiles) -> int:
     """A matrix of `hidden` by n gets r * (hidden + n) parameters, which is r * (hidden + its own
     parameters / hidden). Every linear layer of a decoder has `hidden` as one of its sides."""
-    hidden = model.dimension("hidden_size", "n_embd", "n_embed", "d_model")
+    hidden = model.hidden_size
     layers = model.dimension("num_hidden_layers", "n_layer", "n_layers", "num_layers")
     if not (hidden and layers):
         return model.parameters * job.lora_r // 256  # what a model as narrow as 512 would need
-    experts = model.dimension("num_local_experts", "num_experts", "n_routed_experts") or 1
-    matrices = layers * (4 + 3 * experts)
-    fused = 2 if experts > 1 else 1  # PEFT doubles the rank where two matrices are stored as one
+    matrices = layers * (4 + 3 * model.experts)
+    fused = 2 if model.experts > 1 else 1  # PEFT doubles the rank of two matrices stored as one
     return job.lora_r * (fused * model.parameters // hidden + matrices * hidden)
 
 

@@ -11,7 +11,8 @@ from jobsdk.planning.model import ModelFiles
 
 # NVMe sizes are before formatting.
 USABLE_DISK = 0.95
-_BYTES_PER_WEIGHT = {"qlora": 0.52, "lora": 2, "full": 16}
+_NF4_BYTES = 0.516  # with its doubly quantised scales
+_FULL_BYTES = 16  # fp32 weights, gradients and AdamW's two moments
 # The least that CUDA and one short row take beside the weights, and a comfortable allowance.
 _LEAST_WORKING_BYTES = 2e9
 _AMPLE_WORKING_BYTES = 8e9
@@ -70,10 +71,7 @@ def shortfalls(
         )
     if job.script and not ample:  # it may spread the model over GPUs
         return problems
-    per_weight = _BYTES_PER_WEIGHT[job.method]
-    if job.method == "lora" and not instance.bf16:
-        per_weight = 4
-    weights = model.parameters * per_weight
+    weights = _loaded_bytes(job, model, instance)
     needed = weights + (weights / 4 + _AMPLE_WORKING_BYTES if ample else _LEAST_WORKING_BYTES)
     memory, kind = instance.gpu_mib * 2**20, "on each GPU"
     if not instance.gpus:
@@ -91,6 +89,17 @@ def shortfalls(
     if job.processes and 0 < instance.gpus < job.processes:
         problems.append(f"processes={job.processes} is more than its {instance.gpus} GPUs.")
     return problems
+
+
+def _loaded_bytes(job: Job, model: ModelFiles, instance: Instance) -> float:
+    if job.method == "full":
+        return model.parameters * _FULL_BYTES
+    plain = 2 if instance.bf16 else 4
+    if job.method == "lora" or model.experts > 1:  # fused experts are not quantised
+        return model.parameters * plain
+    copies = 1 if model.config.get("tie_word_embeddings") else 2
+    embeddings = copies * model.dimension("vocab_size") * model.hidden_size
+    return embeddings * plain + max(0, model.parameters - embeddings) * _NF4_BYTES
 
 
 def cheapest(job: Job, model: ModelFiles, disk_bytes: int) -> Instance | None:

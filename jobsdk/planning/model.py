@@ -106,6 +106,14 @@ class ModelFiles:
         dtype = self.config.get("dtype") or self.config.get("torch_dtype")
         return _BYTES_PER_PARAMETER.get(str(dtype), 4)
 
+    @property
+    def hidden_size(self) -> int:
+        return self.dimension("hidden_size", "n_embd", "n_embed", "d_model")
+
+    @property
+    def experts(self) -> int:
+        return self.dimension("num_local_experts", "num_experts", "n_routed_experts") or 1
+
     def dimension(self, *names: str) -> int:
         """A size from the config, under the first of its names that is there, or 0."""
         config = self.config.get("text_config") or self.config

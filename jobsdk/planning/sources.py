@@ -10,6 +10,7 @@ from jobsdk.errors import InputError
 from jobsdk.keys import on_s3
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_UNREAD_SUFFIXES = (".arrow", ".csv", ".gz", ".parquet", ".tsv", ".zst")
 
 
 @dataclass(frozen=True)
@@ -45,20 +46,13 @@ def find_source(setting: str, location: str, region: str | None = None) -> Sourc
         )
     if not os.path.isdir(location):
         raise InputError(f"{setting}={location} does not exist.")
-    paths = (
-        Path(parent, name)
-        for parent, folders, names in os.walk(location, followlinks=True)
-        if _prune(folders)
-        for name in names
-    )
-    files = {p.relative_to(location).as_posix(): p.stat().st_size for p in paths if p.is_file()}
+    files = {}
+    for parent, folders, names in os.walk(location, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        paths = filter(Path.is_file, (Path(parent, name) for name in names))
+        files |= {path.relative_to(location).as_posix(): path.stat().st_size for path in paths}
     folder = os.path.join(location, "")
     return Source(setting, folder, dict(sorted(files.items())), folder)
-
-
-def _prune(folders: list[str]) -> bool:
-    folders[:] = [name for name in folders if not name.startswith(".")]
-    return True
 
 
 def _find_on_s3(setting: str, uri: str, region: str | None) -> Source:
@@ -94,11 +88,17 @@ def find_data(setting: str, location: str, region: str | None = None) -> Source:
     if source.location != source.folder:
         return source
 
-    def is_data(name: str) -> bool:
+    def is_seen(name: str) -> bool:
         hidden = any(part.startswith((".", "_")) for part in name.split("/"))
-        return name.lower().endswith(DATA_SUFFIXES) and source.files[name] > 0 and not hidden
+        return source.files[name] > 0 and not hidden
 
-    data = source.only(is_data)
+    seen = source.only(is_seen)
+    if unread := [name for name in seen.files if name.lower().endswith(_UNREAD_SUFFIXES)]:
+        raise InputError(
+            f"{setting}={location} has {unread[0]}, which is not JSONL and would be left out. "
+            "Convert it, or move it."
+        )
+    data = seen.only(lambda name: name.lower().endswith(DATA_SUFFIXES))
     if not data.files:
         raise InputError(
             f"{setting}={location} has no file that ends in {', '.join(DATA_SUFFIXES)}."

@@ -84,7 +84,8 @@ class Layout:
 
     @property
     def packages(self) -> Path:
-        return self.scratch / "packages"
+        """dill, and so `datasets`, knows a library by this folder name, and fails without it."""
+        return self.scratch / "site-packages"
 
     @property
     def downloads(self) -> Path:

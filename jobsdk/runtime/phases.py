@@ -89,7 +89,7 @@ def prepare(work: Work) -> None:
     Progress(phase="prepare").report()
     writer = StoreWriter(work.job, work.model.folder, work.layout.store)
     manifest = writer.write(data_files(work.job, work.layout))
-    restore.restore(work.layout, manifest.fingerprint)
+    restore.restore(work.layout, manifest.fingerprint, first_host=work.hosts.rank == 0)
 
 
 def train(work: Work) -> None:

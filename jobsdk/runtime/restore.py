@@ -44,7 +44,7 @@ def seal(layout: Layout, step: int, job: Job, store: Store) -> None:
     ).save(folder / MANIFEST)
 
 
-def restore(layout: Layout, fingerprint: str) -> None:
+def restore(layout: Layout, fingerprint: str, *, first_host: bool) -> None:
     """Make the newest whole checkpoint the newest one there is, and put back its metrics."""
     for folder in _newest_first(layout):
         manifest = _whole(folder)
@@ -58,7 +58,8 @@ def restore(layout: Layout, fingerprint: str) -> None:
             )
         else:
             note(f"Going on from {folder.name}.")
-            shutil.copyfile(folder / layout.metrics.name, layout.metrics)
+            if first_host:  # another's stale copy could replace it when the outputs are merged
+                shutil.copyfile(folder / layout.metrics.name, layout.metrics)
             break
     # The trainer deletes by age, and a download has scrambled the ages.
     for folder in reversed(_newest_first(layout)):

@@ -13,7 +13,6 @@ from pathlib import Path
 
 from jobsdk.errors import JobsdkError
 from jobsdk.job import Job
-from jobsdk.remedies import with_remedy
 from jobsdk.runtime import packages, tokens
 from jobsdk.runtime.container import prepend
 from jobsdk.runtime.hosts import Hosts
@@ -26,10 +25,11 @@ def run(job: Job, layout: Layout, model: Path, hosts: Hosts, gpus: int) -> None:
     folder = Path(shutil.copytree(layout.channel("source"), layout.workspace, dirs_exist_ok=True))
     environment = hosts.variables() | dict(os.environ) | _variables(job, layout, model, hosts, gpus)
     environment.pop("PYTHONSAFEPATH", None)
+    own_packages = folder / f".{layout.packages.name}"
     if (folder / "requirements.txt").exists():
         with contextlib.chdir(folder):
-            packages.install(packages.resolve("-r", "requirements.txt"), folder / ".packages")
-    prepend(environment, "PYTHONPATH", folder, folder / ".packages")
+            packages.install(packages.resolve("-r", "requirements.txt"), own_packages)
+    prepend(environment, "PYTHONPATH", folder, own_packages)
     arguments = [word for key, value in job.hyperparameters.items() for word in (f"--{key}", value)]
     child = subprocess.Popen(
         [*hosts.python(job.processes or 1), str(folder / str(job.script)), *arguments],
@@ -57,7 +57,7 @@ def run(job: Job, layout: Layout, model: Path, hosts: Hosts, gpus: int) -> None:
     finally:
         reader.join(timeout=5)  # a process that the script left behind may hold the pipe
     if code:
-        raise JobsdkError(with_remedy(" ".join([f"{job.script} {describe_exit(code)}", *errors])))
+        raise JobsdkError(" ".join([f"{job.script} {describe_exit(code)}", *errors]))
 
 
 def _variables(job: Job, layout: Layout, model: Path, hosts: Hosts, gpus: int) -> dict[str, str]:

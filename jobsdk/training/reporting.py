@@ -29,7 +29,7 @@ class Reporting(TrainerCallback):
 
     def on_train_begin(self, _: Any, state: TrainerState, *__: Any, **___: Any) -> None:
         self._began, self._first_step = time.monotonic(), state.global_step
-        if state.global_step:  # resumed, with the metrics up to the checkpoint
+        if state.global_step and state.is_world_process_zero:  # resumed from a checkpoint
             self._latest = json.loads(self._metrics.read_text().splitlines()[-1])
             self._tokens = self._earlier_tokens = int(self._latest["tokens"])
             self._seconds = self._latest["seconds"]

@@ -36,6 +36,8 @@ def train(job: Job, layout: Layout, folder: Path) -> None:
 
 def build_trainer(job: Job, layout: Layout, folder: Path) -> tuple[StoreTrainer, Checkpoints]:
     dtype, device = compute_dtype(job), hardware.device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # or every rank would take memory on the first GPU too
     model = load_model(job, folder, dtype, device)
     tokenizer = load_tokenizer(folder, job.trust_remote_code)
     packed = _should_pack(job, model, len(open_store(layout.store)))

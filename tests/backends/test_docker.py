@@ -39,7 +39,8 @@ def engine():
         options += [f"--{key}=false" for key in ("iptables", "ip6tables", "ip-forward", "ip-masq")]
         command = ["dockerd", *options, "--bridge=none", "--host", os.environ["DOCKER_HOST"]]
         with (folder / "log").open("w") as log:
-            daemon = subprocess.Popen(command, stdout=log, stderr=log)
+            # In a mount namespace of its own, so that its mounts end with it.
+            daemon = subprocess.Popen(["unshare", "--mount", *command], stdout=log, stderr=log)
         try:
             until(lambda: not subprocess.run(["docker", "info"], capture_output=True).returncode)
             root = folder / "image"

@@ -105,6 +105,17 @@ def test_lost_answers_are_counted_and_too_many_stop_the_job(job, capsys):
     assert (split.cut, split.dropped) == (0, 0)
 
 
+def test_a_folder_is_all_of_its_jsonl_and_no_data_is_left_out_unseen(job):
+    Path("sets/more").mkdir(parents=True)
+    for name in ("a.jsonl", "more/b.ndjson", ".hidden.jsonl", "README.md"):
+        tiny.write_jsonl(Path("sets", name), tiny.chats(5))
+    job |= {"data": "sets"}
+    assert jobsdk.prepare(**job, output="store").splits["train"].examples == 10
+    Path("sets/c.jsonl.gz").write_text("packed")
+    with pytest.raises(InputError, match=r"c\.jsonl\.gz, which is not JSONL"):
+        jobsdk.prepare(**job, output="again")
+
+
 def test_prepare_leaves_other_files_alone(job):
     with pytest.raises(InputError, match="is not empty"):
         jobsdk.prepare(**job, output=".")

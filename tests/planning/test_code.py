@@ -1,5 +1,6 @@
 import os
 import subprocess
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,15 @@ def test_source_dir_leaves_out_secrets_and_what_git_ignores(tmp_path, in_reposit
         find_script("../elsewhere.py", folder)
 
 
+def test_code_with_a_token_in_it_or_past_the_limit_is_refused(tmp_path):
+    Path("main.py").write_text(f"login('hf_{'a' * 34}')")
+    with pytest.raises(InputError, match=r"main\.py looks like a secret"):
+        find_script("main.py", tmp_path)
+    os.truncate("main.py", 10**9)
+    with pytest.raises(InputError, match=r"the limit is 500\.0 MB\. List files such as main\.py"):
+        find_script("main.py", tmp_path)
+
+
 def test_a_script_fails_with_its_own_error(job):
     Path("alone.py").write_text("import os\nprint(os.listdir())\nraise KeyError('no column')")
     run = jobsdk.launch(model=job["model"], data=job["data"], script="alone.py")
@@ -57,8 +67,6 @@ def test_a_script_fails_with_its_own_error(job):
 
 
 def test_a_scripts_requirements_go_into_the_job_and_not_the_users_environment(job):
-    import zipfile
-
     os.mkdir("code")
     with zipfile.ZipFile("code/extra-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("extra.py", "WORD = 'installed'")
@@ -72,5 +80,5 @@ def test_a_scripts_requirements_go_into_the_job_and_not_the_users_environment(jo
     run = jobsdk.launch(model=job["model"], data=job["data"], script="main.py", source_dir="code")
     run.wait()
     assert run.logs().endswith("installed\n")
-    (packages,) = output_of(run).rglob(".packages")
+    (packages,) = output_of(run).rglob(".site-packages")
     assert {path.name for path in packages.glob("*.dist-info")} == {"extra-1.dist-info"}

@@ -68,7 +68,7 @@ def test_a_job_installs_its_packages_on_the_volume_and_leaves_torch(aws, bare_im
     run = jobsdk.launch(**cloud_job)
     assert run.wait().state == "completed"
     assert "phase=install" in run.logs()
-    installed = {path.name for path in aws.folder.glob("*/*/tmp/packages/*")}
+    installed = {path.name for path in aws.folder.glob("*/*/tmp/site-packages/*")}
     assert f"trl-{PINS['trl']}.dist-info" in installed
     assert "torch" not in installed
 

@@ -38,8 +38,10 @@ class Launch:
                 s3.check_region(self.aws, location, setting)
         self._uses_default_bucket = not on_s3(job.output)
         self._bucket_exists = on_s3(job.output) or self._account.default_bucket_exists()
-        default = f"s3://{self._account.default_bucket}/jobsdk/runs"
-        output = str(job.output if on_s3(job.output) else default).rstrip("/") + "/"
+        if self._uses_default_bucket:
+            output = f"s3://{self._account.default_bucket}/jobsdk/runs/"
+        else:
+            output = str(job.output).rstrip("/") + "/"
         inputs = job.scratch if on_s3(job.scratch) else f"s3://{s3.split(output)[0]}/jobsdk/inputs"
         self.staging = stage(replace(facts, job=job), str(inputs).rstrip("/") + "/")
         self._placement = Placement(

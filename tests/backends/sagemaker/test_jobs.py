@@ -149,7 +149,7 @@ def test_a_run_at_its_time_limit_saves_and_is_not_complete(aws, cloud_job):
     run = jobsdk.launch(**cloud_job | ENDLESS)
     until(run.metrics)
     aws.jobs[run.id].stop("MaxRuntimeExceeded")
-    with pytest.raises(RunFailed, match="time limit. Raise max_runtime_in_seconds"):
+    with pytest.raises(RunFailed, match=r"time limit\. Raise max_runtime_in_seconds"):
         run.wait()
     status = run.status()
     assert status.state == "stopped"
@@ -171,7 +171,7 @@ def test_a_script_gets_its_arguments_as_typed_and_no_secret_gets_out(aws, cloud_
     Path("code/main.py").write_text(
         "import json, os, sys, helper\n"
         "print('key', os.environ['WANDB_API_KEY'])\n"
-        "seen = [sys.argv[1:], *(sorted(os.listdir(p)) for p in ('.', os.getenv('SM_CHANNEL_TRAIN')))]\n"
+        "seen = [sys.argv[1:], os.listdir(), os.listdir(os.environ['SM_CHANNEL_TRAIN'])]\n"
         "json.dump(seen, open(os.path.join(os.environ['SM_MODEL_DIR'], helper.NAME), 'w'))\n"
     )
     arguments = {"title": 'it\'s $HOME "x"', "rate": "1e5"}

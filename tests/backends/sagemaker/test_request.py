@@ -31,10 +31,11 @@ def large(model, tmp_path, monkeypatch):
     """A model folder with a true shape and a weight file of true size that takes no disk."""
     monkeypatch.setattr(staging, "_hash", lambda content: str(content).encode())
 
-    def large(weight_bytes, hidden, layers):
+    def large(weight_bytes, hidden, layers, vocabulary):
         folder = shutil.copytree(model("mistral"), tmp_path / str(weight_bytes))
         config = json.loads((folder / "config.json").read_text())
         config |= {"hidden_size": hidden, "num_hidden_layers": layers, "dtype": "bfloat16"}
+        config["vocab_size"] = vocabulary
         (folder / "config.json").write_text(json.dumps(config))
         os.truncate(folder / "model.safetensors", weight_bytes)
         return folder
@@ -129,7 +130,7 @@ def test_a_channel_names_exactly_its_files_and_large_data_is_streamed(aws, cloud
 
 
 def test_the_volume_follows_the_ledger_and_never_passes_a_fixed_disk(cloud_job, large):
-    mistral = cloud_job | {"model": large(14_483_464_192, 4096, 32), "max_steps": 1000}
+    mistral = cloud_job | {"model": large(14_483_464_192, 4096, 32, 32000), "max_steps": 1000}
     on_ebs = jobsdk.plan(**mistral | {"instance_type": "ml.r5.4xlarge"}, merge=True)
     needed = sum(write.size for write in on_ebs.disk)
     assert 2 * 14.48e9 < needed < 36e9
@@ -143,7 +144,10 @@ def test_the_volume_follows_the_ledger_and_never_passes_a_fixed_disk(cloud_job, 
 
 
 def test_a_model_too_large_for_the_gpu_is_refused_with_a_type_that_has_room(cloud_job, large):
-    falcon = cloud_job | {"model": large(83_671_941_120, 8192, 60), "instance_type": "ml.g5.xlarge"}
+    falcon = cloud_job | {
+        "model": large(83_671_941_120, 8192, 60, 65024),
+        "instance_type": "ml.g5.xlarge",
+    }
     done = cli("plan", "--json", **falcon)
     assert done.returncode == 2
     advised = re.search(r"instance_type=(\S+) has room", json.loads(done.stdout)["problems"][-1])[1]

@@ -139,6 +139,14 @@ def test_a_known_failure_comes_with_cause_and_remedy(aws, cloud_job, reason, rem
     assert failure.value.log_tail == "last words\n"
 
 
+def test_an_aborted_rank_is_explained_from_the_log(aws, cloud_job):
+    run = jobsdk.launch(**cloud_job)
+    write(aws, f"{run.id}/algo-2-1", "[Rank 9] Watchdog caught collective operation timeout")
+    reason = "AlgorithmError: The training process exited with code 1., exit code: 1"
+    aws.jobs[run.id].end("Failed", FailureReason=reason)
+    assert run.status().cause.startswith("A rank timed out")
+
+
 def test_the_bill_counts_every_instance_and_no_second_spot_discount(aws, cloud_job):
     cloud_job |= {"instance_type": "ml.g5.xlarge", "instance_count": 2, "spot": True}
     run = jobsdk.launch(**cloud_job)
