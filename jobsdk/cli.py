@@ -46,7 +46,10 @@ def submit(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Fine-tune a model: jobsdk submit model=OWNER/NAME data=chat.jsonl"""
+    """Fine-tune a model, and watch it train.
+
+    For example: jobsdk submit model=OWNER/NAME data=chat.jsonl epochs=3 output=out
+    """
     from jobsdk.jobfile import from_words
 
     with _reporting_errors(as_json):
@@ -177,7 +180,7 @@ def list_runs(as_json: Json = False) -> None:
 
 @app.command()
 def doctor(words: Words = None, as_json: Json = False) -> None:
-    """Check credentials, role, bucket, quota, Hub access, Docker and GPU."""
+    """Check AWS, the Hub, Docker and the GPU, and give the fixes."""
     from jobsdk.display import table
     from jobsdk.doctor import ANY_MODEL, examine
     from jobsdk.jobfile import from_words
@@ -195,10 +198,10 @@ def secret(
     region: Annotated[str | None, typer.Option(help="The region of your jobs.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Put a Hub or W&B token in Secrets Manager, for jobs on SageMaker.
+    """Store a Hub or W&B token for jobs on SageMaker.
 
-    It is typed unseen or piped in, never given as an argument. An empty answer takes HF_TOKEN or
-    your Hub login, or WANDB_API_KEY.
+    It goes to Secrets Manager. Type it unseen or pipe it in; an empty answer takes your Hub login
+    or WANDB_API_KEY.
     """
     from huggingface_hub import get_token
 

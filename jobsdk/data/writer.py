@@ -34,7 +34,7 @@ class StoreWriter:
         self._empty = 0
         self._digest = hashlib.sha256()
 
-    def write(self, files: dict[SplitName, list[DataFile]]) -> Manifest:
+    def write(self, files: dict[SplitName, list[DataFile]], *, quiet: bool = False) -> Manifest:
         self._folder.mkdir(parents=True, exist_ok=True)
         self._splits = {name: Split() for name in files}
         if self._job.eval_share:
@@ -60,7 +60,8 @@ class StoreWriter:
             splits=self._splits,
         )
         manifest.save(self._folder / MANIFEST)
-        self._tell_user()
+        if not quiet:
+            self._tell_user()
         return manifest
 
     def _blocks(self, files: list[DataFile], meter: Meter) -> Iterator[list[Encoded]]:

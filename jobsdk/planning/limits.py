@@ -1,6 +1,8 @@
 """What the model's config allows, and the jobs that it rules out."""
 
+import os
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +13,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 DEFAULT_MAX_LENGTH = 2048
+_GENERATORS = ("CausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ def read_limits(job: Job, folder: Path) -> Limits:
 
 
 def _load_config(job: Job, folder: Path) -> "PreTrainedConfig":
+    if not find_spec("torch"):  # the client needs none, and transformers would warn of that
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     from transformers import AutoConfig
 
     try:
@@ -51,17 +56,16 @@ def _load_config(job: Job, folder: Path) -> "PreTrainedConfig":
 
 
 def _check_kind(job: Job, config: "PreTrainedConfig") -> None:
-    from transformers.models.auto import modeling_auto as auto
-
-    kind = config.model_type
-    # BERT and its kin load as causal models too, and would then read the answer ahead.
-    encoder = kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
-        config, "is_decoder", False
-    )
-    own_code = job.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    causal = kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or own_code
-    if encoder or not causal or getattr(config, "is_encoder_decoder", False):
-        raise InputError(f"model={job.model} is a {kind} model, not a causal language model.")
+    # By name, since transformers' own table needs torch. BERT and its kin would load as causal
+    # models, and then read the answer ahead.
+    classes = config.architectures or []
+    generates = not classes or any(name.endswith(_GENERATORS) for name in classes)
+    own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if not (generates or own_code) or getattr(config, "is_encoder_decoder", False):
+        raise InputError(
+            f"model={job.model} is a {' '.join(classes) or config.model_type}, "
+            "not a causal language model."
+        )
     stored = getattr(config, "quantization_config", None)
     if stored and not (stored.get("load_in_4bit") and job.method == "qlora" and not job.merge):
         raise InputError(

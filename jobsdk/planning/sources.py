@@ -46,7 +46,7 @@ def find_source(setting: str, location: str, region: str | None = None) -> Sourc
         )
     if not os.path.isdir(location):
         raise InputError(f"{setting}={location} does not exist.")
-    files = {}
+    files: dict[str, int] = {}
     for parent, folders, names in os.walk(location, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith(".")]
         paths = filter(Path.is_file, (Path(parent, name) for name in names))

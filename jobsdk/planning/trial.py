@@ -1,7 +1,5 @@
 """Try a job's data on the client, where a mistake costs nothing."""
 
-import contextlib
-import io
 import tempfile
 from collections import deque
 from collections.abc import Iterator
@@ -34,13 +32,13 @@ def try_preparing(facts: Facts) -> None:
     sources = {name: facts.channels[name] for name in _SPLITS if name in facts.channels}
     if any(source.size > SAMPLE_BYTES for source in sources.values()):
         job = job.replace(max_overlong_share=1)  # a file's head says little about the share
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+    with tempfile.TemporaryDirectory() as folder:
         samples = {
             name: list(_sample(source, job.region, Path(folder, name)))
             for name, source in sources.items()
         }
         if all(samples.values()):
-            StoreWriter(job, model.folder, Path(folder, "store")).write(samples)
+            StoreWriter(job, model.folder, Path(folder, "store")).write(samples, quiet=True)
 
 
 def _local_files(facts: Facts) -> Iterator[DataFile]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from bitsandbytes.nn import Linear4bit
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from transformers.models.falcon import modeling_falcon
 from transformers.pytorch_utils import Conv1D
 
@@ -37,6 +38,9 @@ def load_model(job: Job, folder: Path, dtype: torch.dtype, device: torch.device)
             output_loading_info=True,
             **quantise,
         )
+    is_encoder = model.config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if is_encoder and not getattr(model.config, "is_decoder", False):
+        raise InputError(f"model={job.model} is an encoder, not a causal language model.")
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"model={job.model} has no weights for {len(missing)} of its tensors, such as "

@@ -135,7 +135,7 @@ def test_remote_code_runs_only_when_asked(hub, model, job, tmp_path):
 
 def test_an_encoder_is_refused(model, data, tmp_path):
     folder = shutil.copytree(model("llama"), tmp_path / "encoder")
-    transformers.XLMRobertaConfig().save_pretrained(folder)
+    transformers.XLMRobertaConfig(architectures=["XLMRobertaForMaskedLM"]).save_pretrained(folder)
     with pytest.raises(InputError, match="not a causal language model"):
         jobsdk.prepare(model=folder, data=data, output="store")
 

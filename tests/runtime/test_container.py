@@ -1,29 +1,22 @@
 """Making AWS's PyTorch image fit for a job."""
 
 import os
-import sysconfig
-import venv
 from importlib import metadata
 from pathlib import Path
 
 import pytest
-from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import jobsdk
 from jobsdk import RunFailed
 from jobsdk.runtime.container import needs_cuda_compat
+from pythons import needs, python_with
 from shell import ROOT, require_mounts
 
 LINES = (ROOT / "entrypoints" / "requirements.txt").read_text().splitlines()
 PINS = dict(line.split("==") for line in LINES if not line.startswith("#"))
 PROPRIETARY = "NVRM version: NVIDIA UNIX x86_64 Kernel Module  {}  Tue Dec  3 2024\nGCC 11.4.0"
 OPEN = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  {}  Release Build"
-
-
-def needs(name):
-    requirements = map(Requirement, metadata.requires(name) or ())
-    return [r for r in requirements if not r.marker or r.marker.evaluate({"extra": ""})]
 
 
 def test_the_pins_are_closed_under_their_dependencies_and_leave_out_torch():
@@ -50,14 +43,7 @@ def test_the_compatibility_libraries_are_used_only_under_an_older_driver(banner,
 def bare_image(aws, tmp_path):
     """Python with torch, boto3 and pip, and nothing of Hugging Face's."""
     require_mounts()
-    venv.create("image", symlinks=True)
-    (packages,) = Path("image").glob("lib/*/site-packages")
-    wanted = ["torch", "boto3", "pip"]
-    for name in wanted:
-        wanted += [need.name for need in needs(name) if need.name not in wanted]
-        for top in {file.parts[0] for file in metadata.files(name)} - {"..", "__pycache__"}:
-            if not (packages / top).exists():
-                (packages / top).symlink_to(Path(sysconfig.get_path("purelib"), top))
+    python_with(tmp_path / "image", ["torch", "boto3", "pip"])
     aws.image_environment |= {"PATH": f"{tmp_path}/image/bin:/usr/bin:/bin", "PYTHONPATH": ""}
     return aws.image_environment
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from accelerate.state import AcceleratorState
 from bitsandbytes.nn import Linear4bit
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, BertConfig, BertLMHeadModel, BitsAndBytesConfig
 
 import jobsdk
 import tiny
@@ -83,6 +83,13 @@ def test_a_model_that_only_claims_4_bits_is_caught(model):
 def test_experts_that_stay_in_16_bits_are_not_counted_as_quantised(model):
     quantised, expected, total = loading.count_weights(load(model("mixtral")))
     assert quantised == expected < total / 5
+
+
+def test_an_encoder_that_calls_itself_causal_is_refused(tmp_path):
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 9}
+    BertLMHeadModel(BertConfig(**shape)).save_pretrained(tmp_path / "bert")
+    with pytest.raises(InputError, match="is an encoder"):
+        load(tmp_path / "bert", "lora")
 
 
 def test_weights_missing_from_the_files_are_not_made_up(tmp_path):
