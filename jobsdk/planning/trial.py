@@ -1,7 +1,6 @@
 """Try a job's data on the client, where a mistake costs nothing."""
 
 import tempfile
-from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from jobsdk.data.jsonl import DataFile, SplitName
 from jobsdk.keys import on_s3
 from jobsdk.planning.facts import Facts
 from jobsdk.planning.sources import Source
+from jobsdk.progress import Meter
 
 SAMPLE_BYTES = 16 * 2**20
 _SPLITS: tuple[SplitName, ...] = ("train", "eval")
@@ -26,8 +26,10 @@ def try_preparing(facts: Facts) -> None:
     from jobsdk.data.writer import StoreWriter  # slow to import
 
     job, model = facts.job, facts.model
+    meter = Meter("check", facts.data_bytes)
     for file in _local_files(facts):
-        deque(read_examples(file, job), maxlen=0)
+        for row, _ in read_examples(file, job):
+            meter.advance(row.size)
     model.download(model.small_files)
     sources = {name: facts.channels[name] for name in _SPLITS if name in facts.channels}
     if any(source.size > SAMPLE_BYTES for source in sources.values()):
