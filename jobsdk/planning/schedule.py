@@ -14,6 +14,7 @@ MAX_EVALUATIONS = 10
 @dataclass(frozen=True)
 class Schedule:
     steps: int
+    epoch_steps: int
     micro_batch: int
     """Rows that one process holds at once."""
     accumulation: int
@@ -56,16 +57,18 @@ def rows_per_process(job: Job, processes: int) -> int:
 
 def make_schedule(job: Job, rows: int, longest_row: int, processes: int) -> Schedule:
     steps = count_steps(job, rows)
+    epoch_steps = math.ceil(rows / job.batch_size)
     share = rows_per_process(job, processes)
     micro_batch = job.trainer_args.get("per_device_train_batch_size")
     if not isinstance(micro_batch, int):
         micro_batch = _largest_divisor(share, MICRO_BATCH_TOKENS // longest_row)
     return Schedule(
         steps=steps,
+        epoch_steps=epoch_steps,
         micro_batch=micro_batch,
         accumulation=share // micro_batch,
         logging_steps=job.logging_steps or min(10, max(1, steps // 100)),
-        eval_steps=max(math.ceil(rows / job.batch_size), math.ceil(steps / MAX_EVALUATIONS)),
+        eval_steps=max(epoch_steps, math.ceil(steps / MAX_EVALUATIONS)),
     )
 
 

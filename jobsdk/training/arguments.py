@@ -74,10 +74,16 @@ def make_config(job: Job, schedule: Schedule, layout: Layout, *, evaluate: bool)
         "dataset_kwargs": {"skip_prepare_dataset": True},
     }
     settings = defaults | typed_trainer_args(job) | decided
-    # Without save_steps the saves go by the clock, and the trainer adds one at the end. It keeps
-    # the best model only among those that it saved.
-    by_default = settings["eval_steps"] if settings.get("load_best_model_at_end") else None
+    # The trainer sees the whole run as one epoch, so "every epoch" must be told in steps.
+    for event in ("eval", "logging", "save"):
+        if settings.get(f"{event}_strategy") == "epoch":
+            settings |= {f"{event}_strategy": "steps", f"{event}_steps": schedule.epoch_steps}
+    # Otherwise the saves go by the clock, and the trainer adds one at the end. It keeps the best
+    # model only among those that it saved.
+    keeps_best = settings.get("load_best_model_at_end")
+    by_default = settings["eval_steps"] if keeps_best else schedule.steps
+    settings["save_steps"] = job.save_steps or settings.get("save_steps", by_default)
     try:
-        return SFTConfig(**settings, save_steps=job.save_steps or by_default or schedule.steps)
+        return SFTConfig(**settings)
     except (ValueError, TypeError) as error:
         raise InputError(f"The trainer refuses trainer_args={job.trainer_args}: {error}") from None

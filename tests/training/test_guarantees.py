@@ -195,6 +195,14 @@ def test_bad_trainer_args_are_named(build, arguments, message):
         build("llama", trainer_args=arguments)
 
 
+def test_every_epoch_means_every_epoch_of_the_data(build):
+    arguments = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+    trainer = build("llama", epochs=2, batch_size=16, eval_share=0.25, trainer_args=arguments)
+    trainer.train()
+    assert [log["step"] for log in trainer.state.log_history if "eval_loss" in log] == [3, 6]
+    assert len(list(Path(trainer.args.output_dir).glob("checkpoint-*"))) == 2
+
+
 def test_without_save_steps_checkpoints_go_by_the_clock(build, monkeypatch):
     monkeypatch.setattr("jobsdk.training.checkpoints.SAVE_SECONDS", 0)
     trainer = build("llama", max_steps=4)

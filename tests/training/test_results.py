@@ -108,8 +108,7 @@ def test_qlora_trains_on_cuda(model, job, family):
 
 @pytest.mark.online
 @needs_shared_data
-def test_smollm2_learns_gsm8k_in_4_bits(monkeypatch):
-    monkeypatch.delenv("OMP_NUM_THREADS")
+def test_smollm2_learns_gsm8k_in_4_bits():
     name, data = "HuggingFaceTB/SmolLM2-135M-Instruct", SHARED_DATA / "messages_gsm8k.jsonl"
     settings = {"max_length": 512, "batch_size": 1, "max_steps": 20, "output": "out"}
     run = jobsdk.attach(cli_json("submit", model=name, data=data, **settings)["run"])

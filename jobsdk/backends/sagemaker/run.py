@@ -52,7 +52,7 @@ class SageMakerRun:
         return _describe(self._aws, self.record.id) or {
             "TrainingJobStatus": "Failed",
             "SecondaryStatus": "Failed",
-            "FailureReason": "SageMaker has no such job: it was never created, or was deleted.",
+            "FailureReason": "This AWS account has no such job. Is another profile in use?",
         }
 
     def status(self, *, with_progress: bool = True) -> Status:
