@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-import huggingface_hub as hub
-
 from jobsdk.aws import s3
 from jobsdk.aws.account import Account
 from jobsdk.aws.clients import Aws, Denied
@@ -97,7 +95,7 @@ def _hub(job: Job) -> str:
     cloud = job.backend == "sagemaker"
     access = find_tokens(job)[0] if cloud else OWN_LOGIN
     find_model(job, access=access).check_access()
-    if access.token or (access.token is None and hub.get_token()):
+    if access.has_token:
         whose = "the stored token" if access.token else "your login"
         return f"{job.model} can be read with {whose}"
     return f"{job.model} can be read. For a gated model, {access.how_to_log_in}"

@@ -1,6 +1,6 @@
 """`Plan`: where a job would run and whether it fits, with nothing started or paid for."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 
     from jobsdk.backends.sagemaker.launch import Launch
 
-_DEFAULT_OUTPUTS = Path("outputs")
-
 
 @dataclass(frozen=True, repr=False)
 class Plan:
@@ -38,7 +36,7 @@ class Plan:
     """Why the job cannot fit, each with a change that would help."""
     _instance: Instance | None = None
     volume_size_in_gb: int | None = None
-    _secrets: tuple[str, ...] = field(default=())
+    _secrets: tuple[str, ...] = ()
 
     @property
     def job(self) -> Job:
@@ -101,11 +99,10 @@ class Plan:
             launch.upload()
             launch.create(record)
         else:
-            from jobsdk.backends.start import check_machine, start
+            from jobsdk.backends.start import start
 
             self.require_fit()
-            check_machine(self._facts)
-            folder = self.job.output or _DEFAULT_OUTPUTS / run_id
+            folder = self.job.output or output.DEFAULT_PARENT / run_id
             record = Record.of(run_id, self.job.replace(output=folder))
             start(self._facts, record)
         return Run(record)
@@ -137,7 +134,7 @@ def _plan_here(job: Job) -> Plan:
         facts.model.check_access()
     if not job.script:
         trial.try_first_rows(facts)
-    folder = Path(job.output or _DEFAULT_OUTPUTS).absolute()
+    folder = Path(job.output or output.DEFAULT_PARENT).absolute()
     # A run's own root leads to these same folders.
     layout = Layout(folder, output.scratch_folder(job.scratch, folder), "")
     from_s3 = sum(source.size for source in facts.channels.values() if on_s3(source.folder))

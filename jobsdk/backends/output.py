@@ -8,6 +8,7 @@ from pathlib import Path
 from jobsdk.errors import InputError
 from jobsdk.folders import holds_data, make_folder
 
+DEFAULT_PARENT = Path("outputs")
 _OWNER = ".jobsdk-run"
 _RESULTS = ("model", "adapter", "checkpoints", "metrics.jsonl")
 

@@ -25,10 +25,7 @@ from jobsdk.runtime.layout import Layout
 _MAX_FILE_MOUNTS = 256
 
 
-def check_machine(facts: Facts) -> None:
-    if facts.job.backend == "docker":
-        docker.find_engine()
-        return
+def _require_training_libraries() -> None:
     needed = ("torch", "peft", "trl", "accelerate", "bitsandbytes")
     if missing := [name for name in needed if find_spec(name) is None]:
         raise InputError(
@@ -38,13 +35,16 @@ def check_machine(facts: Facts) -> None:
 
 
 def start(facts: Facts, record: Record) -> None:
+    engine = docker.find_engine() if facts.job.backend == "docker" else None
+    if engine is None:
+        _require_training_libraries()
     run = LocalRun(record)
     make_folder(record.folder, "JOBSDK_HOME")
     try:
         with output.claim(run.output, record.id) as claim, run.alive.open("w") as alive:
             fcntl.flock(alive, fcntl.LOCK_EX)
             orders = record.folder / "orders.json"
-            orders.write_text(json.dumps(_lay_out(facts, run)))
+            orders.write_text(json.dumps(_lay_out(facts, run, engine)))
             record.publish()
             locks = (claim, alive.fileno())
             with run.log.open("ab") as log:
@@ -67,7 +67,7 @@ def start(facts: Facts, record: Record) -> None:
         raise
 
 
-def _lay_out(facts: Facts, run: LocalRun) -> dict[str, object]:
+def _lay_out(facts: Facts, run: LocalRun, engine: docker.Engine | None) -> dict[str, object]:
     """Make the run's root, and return the orders for its leading process."""
     job, layout = facts.job, run.layout
     make_folder(layout.scratch, "scratch")
@@ -95,11 +95,11 @@ def _lay_out(facts: Facts, run: LocalRun) -> dict[str, object]:
         else:  # file by file, since a Hub snapshot's links would lead nowhere in a container
             links |= {layout.channel(name) / f: Path(source.folder, f) for f in source.files}
     command = None
-    if job.backend == "docker":
+    if engine:
         _copy(own_code(), layout.channel("code"))
         hub_cache = None if job.scratch or not job.from_hub else Path(constants.HF_HUB_CACHE)
         docker.make_mount_points(layout, links, hub_cache)
-        command = docker.command(job, docker.find_engine(), layout, links, hub_cache)
+        command = docker.command(job, engine, layout, links, hub_cache)
     else:
         for link, target in links.items():
             link.parent.mkdir(parents=True, exist_ok=True)

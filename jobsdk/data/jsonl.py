@@ -12,7 +12,7 @@ from pydantic_core import from_json
 
 from jobsdk.errors import InputError
 from jobsdk.job import Job
-from jobsdk.planning.sources import find_data
+from jobsdk.planning.sources import Source, find_data
 from jobsdk.runtime.layout import Layout
 
 MAX_LINE_CHARACTERS = 32_000_000
@@ -41,16 +41,20 @@ def data_files(job: Job, layout: Layout | None = None) -> dict[SplitName, list[D
     for split, setting in settings.items():
         if given := getattr(job, setting):
             source = find_data(setting, str(layout.arrived(split, given)) if layout else given)
-            is_folder = source.location == source.folder
-            files[split] = [
-                DataFile(
-                    Path(source.folder, name),
-                    os.path.join(given, name) if is_folder else given,
-                    setting,
-                )
-                for name in source.files
-            ]
+            files[split] = files_of(source, given)
     return files
+
+
+def files_of(source: Source, given: str) -> list[DataFile]:
+    """The files of a source on this machine, which the user knows as `given`."""
+    return [
+        DataFile(
+            Path(source.folder, name),
+            os.path.join(given, name) if source.is_folder else given,
+            source.setting,
+        )
+        for name in source.files
+    ]
 
 
 def total_size(files: Mapping[SplitName, Iterable[DataFile]]) -> int:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -33,6 +33,11 @@ class StoreWriter:
         self._overlong: Counter[int] = Counter()  # examples by the length that they need
         self._empty = 0
         self._digest = hashlib.sha256()
+
+    def try_rows(self, file: DataFile, count: int) -> None:
+        """Refuse a bad row among the first. They are neither written nor counted."""
+        rows = _render_file(file, self._job, Encoder(self._encoder.tokenizer))
+        deque(islice(rows, count), maxlen=0)
 
     def write(self, files: dict[SplitName, list[DataFile]], *, quiet: bool = False) -> Manifest:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -80,7 +85,7 @@ class StoreWriter:
     def _batches(self, files: list[DataFile], meter: Meter) -> Iterator[list[Rendered]]:
         batch: list[Rendered] = []
         characters = 0
-        rows = (row for file in files for row in render_file(file, self._job, self._encoder))
+        rows = (row for file in files for row in _render_file(file, self._job, self._encoder))
         for size, rendered in rows:
             meter.advance(size)
             if rendered is None:
@@ -174,11 +179,11 @@ class StoreWriter:
             )
 
 
-def render_file(
-    file: DataFile, job: Job, encoder: Encoder, limit: int | None = None
+def _render_file(
+    file: DataFile, job: Job, encoder: Encoder
 ) -> Iterator[tuple[int, Rendered | None]]:
     """Each row's size in bytes and its text, which is None if the row has none."""
-    for row, example in islice(read_examples(file, job), limit):
+    for row, example in read_examples(file, job):
         try:
             empty = isinstance(example, Text) and not example.text.strip()
             rendered = None if empty else encoder.render(example)

@@ -32,8 +32,13 @@ class Write:
 def ledger(job: Job, model: ModelFiles, data_bytes: int, layout: Layout) -> list[Write]:
     """What the job has yet to write once its channels are in place. The plan and the job's
     pre-flight both use it."""
+    download = Write("model download", model.folder, model.missing_bytes, "scratch")
+    return [download, *produced(job, model, data_bytes, layout)]
+
+
+def produced(job: Job, model: ModelFiles, data_bytes: int, layout: Layout) -> list[Write]:
+    """What the job makes itself, which no machine has cached."""
     return [
-        Write("model download", model.folder, model.missing_bytes, "scratch"),
         store(model, 0 if job.script else data_bytes, layout.store, "scratch"),
         *results(job, model, layout, job.max_steps),
     ]

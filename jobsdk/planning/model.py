@@ -52,13 +52,14 @@ class HubAccess:
     how_to_log_in: str = "run `hf auth login`"
 
     @property
+    def has_token(self) -> bool:
+        return bool(hub.get_token() if self.token is None else self.token)
+
+    @property
     def advice(self) -> str:
-        has_token = hub.get_token() if self.token is None else self.token
-        return (
-            "your Hub token has no access"
-            if has_token
-            else f"there is no Hub token, so {self.how_to_log_in}"
-        )
+        if self.has_token:
+            return "your Hub token has no access"
+        return f"there is no Hub token, so {self.how_to_log_in}"
 
 
 OWN_LOGIN = HubAccess()
@@ -155,7 +156,7 @@ def find_model(job: Job, channel: Path | None = None, access: HubAccess = OWN_LO
             commit, folder, sizes = _list_repository(job, access)
     else:
         source = find_source("model", str(channel or job.model), job.region)
-        if source.location != source.folder:
+        if not source.is_folder:
             raise InputError(f"model={job.model} is a file. Give the folder that has config.json.")
         folder, sizes = Path(source.folder), source.files
         if on_s3(source.folder):

@@ -31,6 +31,10 @@ class Source:
     def size(self) -> int:
         return sum(self.files.values())
 
+    @property
+    def is_folder(self) -> bool:
+        return self.location == self.folder
+
     def only(self, wanted: Callable[[str], bool]) -> Self:
         files = {name: size for name, size in self.files.items() if wanted(name)}
         return replace(self, files=files, has_others=self.has_others or files != self.files)
@@ -85,7 +89,7 @@ def _find_on_s3(setting: str, uri: str, region: str | None) -> Source:
 def find_data(setting: str, location: str, region: str | None = None) -> Source:
     """A file, whatever its name, or a folder's JSONL files without hidden and empty ones."""
     source = find_source(setting, location, region)
-    if source.location != source.folder:
+    if not source.is_folder:
         return source
 
     def is_seen(name: str) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jobsdk.data.examples import read_examples
-from jobsdk.data.jsonl import DataFile, SplitName
+from jobsdk.data.jsonl import DataFile, SplitName, files_of
 from jobsdk.keys import on_s3
 from jobsdk.planning.facts import Facts
 from jobsdk.planning.sources import Source
@@ -47,20 +47,20 @@ def _local_files(facts: Facts) -> Iterator[DataFile]:
     for split in _SPLITS:
         source = facts.channels.get(split)
         if source and not on_s3(source.folder):
-            for name in source.files:
-                yield DataFile(Path(source.folder, name), source.folder + name, source.setting)
+            yield from files_of(source, source.location)
 
 
 def _sample(source: Source, region: str | None, folder: Path) -> Iterator[DataFile]:
     from jobsdk.aws import clients, s3
 
     folder.mkdir()
+    aws = clients.Aws(region) if on_s3(source.folder) else None
     left = SAMPLE_BYTES
     for number, (name, size) in enumerate(list(source.files.items())[:16]):
         location = source.folder + name
-        if on_s3(location):
+        if aws:
             try:
-                head = s3.read(clients.Aws(region), location, left) if size else b""
+                head = s3.read(aws, location, left) if size else b""
             except clients.Denied:  # the job's role may read what its caller may not
                 return
         else:

@@ -1,21 +1,19 @@
 """The phases of a job. Only `train` has a process group, so no rank waits on the others."""
 
 import os
-from collections import deque
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.util import find_spec
 
 import psutil
 from rich.filesize import decimal
 
-from jobsdk.data.encoding import Encoder, load_tokenizer
-from jobsdk.data.jsonl import data_files, total_size
+from jobsdk.data.jsonl import DataFile, SplitName, data_files, total_size
 from jobsdk.data.store import open_store
-from jobsdk.data.writer import StoreWriter, render_file
+from jobsdk.data.writer import StoreWriter
 from jobsdk.errors import InputError
 from jobsdk.job import Job
 from jobsdk.planning import disk, schedule
-from jobsdk.planning.limits import read_limits
 from jobsdk.planning.model import ModelFiles, find_model
 from jobsdk.progress import Meter, Progress
 from jobsdk.runtime import container, packages, restore, script, tokens
@@ -36,6 +34,14 @@ class Work:
     hosts: Hosts
     model: ModelFiles
 
+    @cached_property
+    def files(self) -> dict[SplitName, list[DataFile]]:
+        return data_files(self.job, self.layout)
+
+    @cached_property
+    def writer(self) -> StoreWriter:
+        return StoreWriter(self.job, self.model.folder, self.layout.store)
+
     @property
     def processes(self) -> int:
         return schedule.choose_processes(self.job, hardware.count_gpus(), len(self.hosts.names))
@@ -48,7 +54,7 @@ def preflight(layout: Layout) -> Work:
     tokens.load(job.region)
     model = find_model(job, layout.channel("model"))
     work = Work(job.replace(revision=model.commit), layout, Hosts.of(layout), model)
-    data_bytes = 0 if job.script else total_size(data_files(job, layout))
+    data_bytes = 0 if job.script else total_size(work.files)
     disk.check(disk.ledger(job, model, data_bytes, layout))
     model.download(model.small_files)
     if not job.script:
@@ -74,10 +80,8 @@ def _check_training(work: Work) -> None:
     if job.reports_to_wandb and not find_spec("wandb"):
         packages.install(packages.resolve("wandb"), work.layout.packages)
         container.prepend(os.environ, "PYTHONPATH", work.layout.packages)
-    read_limits(job, model.folder)
-    encoder = Encoder(load_tokenizer(model.folder, job.trust_remote_code))
-    for files in data_files(job, work.layout).values():
-        deque(render_file(files[0], job, encoder, _TRIAL_ROWS), maxlen=0)
+    for files in work.files.values():
+        work.writer.try_rows(files[0], _TRIAL_ROWS)
 
 
 def fetch(work: Work) -> None:
@@ -87,8 +91,7 @@ def fetch(work: Work) -> None:
 
 def prepare(work: Work) -> None:
     Progress(phase="prepare").report()
-    writer = StoreWriter(work.job, work.model.folder, work.layout.store)
-    manifest = writer.write(data_files(work.job, work.layout))
+    manifest = work.writer.write(work.files)
     restore.restore(work.layout, manifest.fingerprint, first_host=work.hosts.rank == 0)
 
 

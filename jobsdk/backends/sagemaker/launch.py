@@ -48,7 +48,7 @@ class Launch:
             name, self.aws.region, role, output, self.staging.channels, instance, volume_gb, secrets
         )
         self.request = build_request(job, self._placement)
-        check_request(self.request)
+        check_request(self.request, self.aws.client("sagemaker").meta.service_model)
 
     def upload(self) -> None:
         if not self._bucket_exists:

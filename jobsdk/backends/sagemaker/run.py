@@ -125,9 +125,8 @@ class SageMakerRun:
         if destination:
             return self._download_model(destination)
         given = self.record.job.get("output")
-        folder = Path(
-            given if given and not on_s3(given) else f"outputs/{self.record.id}"
-        ).absolute()
+        default = output.DEFAULT_PARENT.absolute() / self.record.id
+        folder = Path(given) if given and not on_s3(given) else default
         if output.owner(folder) == self.record.id and (folder / "metrics.jsonl").exists():
             if holds_data(folder / "model"):
                 return folder / "model"

@@ -32,7 +32,7 @@ def size(facts: Facts) -> Sizing:
         disk.Write("packages", layout.packages, _PACKAGES_BYTES, "instance_type"),
         # All of it: what this machine has cached is not on that one.
         disk.Write("model download", layout.scratch, from_hub, "instance_type"),
-        *disk.ledger(job, model, facts.data_bytes, layout)[1:],
+        *disk.produced(job, model, facts.data_bytes, layout),
     ]
     needed = disk.with_headroom(writes)
     needed_gb = math.ceil(needed / 1e9 / instances.USABLE_DISK)

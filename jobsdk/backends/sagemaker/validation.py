@@ -1,10 +1,8 @@
 """Hold a request against botocore's model. botocore itself checks no maximum, pattern or enum."""
 
 from collections.abc import Iterator, Mapping
-from functools import cache
 from typing import Any
 
-import botocore.session
 import regex  # the model's patterns use \p{L}
 
 from jobsdk.errors import InputError, did_you_mean
@@ -26,19 +24,14 @@ _SETTINGS = {
 }
 
 
-def check_request(request: Mapping[str, Any]) -> None:
+def check_request(request: Mapping[str, Any], service_model: Any) -> None:
+    shape = service_model.operation_model("CreateTrainingJob").input_shape
     problems = []
-    for path, problem in _problems(request, _request_shape(), "request"):
+    for path, problem in _problems(request, shape, "request"):
         setting = next((name for part, name in _SETTINGS.items() if part in path), None)
         problems.append(f"{path} {problem}" + (f" Change {setting}." if setting else ""))
     if problems:
         raise InputError("SageMaker would refuse this job:\n" + "\n".join(problems))
-
-
-@cache
-def _request_shape() -> Any:
-    service = botocore.session.get_session().get_service_model("sagemaker")
-    return service.operation_model("CreateTrainingJob").input_shape
 
 
 def _problems(value: Any, shape: Any, path: str) -> Iterator[tuple[str, str]]:
