@@ -85,6 +85,9 @@ def _check_locations(job: "Job") -> None:
         elif "://" in value:  # not repeated, since a URL can hold a password
             allowed = "a path or s3://" if key in may_be_on_s3 else "a path on this machine"
             raise InputError(f"{key} is a URL, but with backend={job.backend} must be {allowed}.")
+    # It is our uploads that prove the default bucket's owner, so they must go where results do.
+    if keys.on_s3(job.scratch) and not keys.on_s3(job.output):
+        raise InputError("scratch is on S3, so output must be too. Set output to an s3:// prefix.")
 
 
 def _check_numbers(job: "Job") -> None:

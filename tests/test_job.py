@@ -136,6 +136,7 @@ def test_an_unknown_key_gets_the_nearest(key, meant):
         ({"data": "s3://bucket/sets", "eval_data": "s3://bucket/sets/test"}, "would be trained on"),
         ({"data": "s3://Bad_Name/x"}, "no valid bucket name"),
         ({"output": "s3://bucket/x"}, "output is a URL, but with backend=local"),
+        ({"backend": "sagemaker", "scratch": "s3://bucket/x"}, "so output must be too"),
         ({"spot": True}, "spot means nothing to backend=local. Set backend=sagemaker"),
         ({"backend": "local", "instance_type": "ml.g5.xlarge"}, "instance_type means nothing"),
         ({"backend": "sagemaker", "subnets": ["a"]}, "subnets needs security_group_ids"),

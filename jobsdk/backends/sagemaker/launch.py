@@ -53,8 +53,7 @@ class Launch:
     def upload(self) -> None:
         if not self._bucket_exists:
             self._account.create_default_bucket()
-        in_default = self._uses_default_bucket and not on_s3(self.job.scratch)
-        owner = {"ExpectedBucketOwner": self._account.id} if in_default else {}
+        owner = {"ExpectedBucketOwner": self._account.id} if self._uses_default_bucket else {}
         key = self.job.kms_key_id
         encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": key} if key else {}
         self.staging.upload(self.aws, owner, encryption)
