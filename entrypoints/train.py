@@ -2,11 +2,12 @@
 
 import os
 
-from jobsdk.runtime import caches, container, outcome
+from jobsdk.runtime import caches, container, deadline, outcome
 from jobsdk.runtime.layout import Layout
 
 
 def main(layout: Layout) -> None:
+    deadline.start_clock()
     os.environ.update(caches.cache_variables(os.environ))
     os.makedirs(os.environ["TMPDIR"], exist_ok=True)
     container.set_up(layout, __file__)
@@ -14,13 +15,10 @@ def main(layout: Layout) -> None:
     from jobsdk.runtime import phases
 
     work = phases.preflight(layout)
-    phases.fetch(work)
     if work.job.script:
-        phases.run_script(work)
+        work.run(phases.fetch, phases.run_script)
     else:
-        phases.prepare(work)
-        phases.train(work)
-        phases.export(work)
+        work.run(phases.fetch, phases.prepare, phases.train, phases.export)
 
 
 if __name__ == "__main__":

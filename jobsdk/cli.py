@@ -50,12 +50,15 @@ def submit(
 
     For example: jobsdk submit model=OWNER/NAME data=chat.jsonl epochs=3 output=out
     """
+    from jobsdk import plan_view
     from jobsdk.jobfile import from_words
 
     with _reporting_errors(as_json):
         planned = jobsdk.plan(from_words(words or []))
         planned.require_fit()
         costs_money = planned.job.backend == "sagemaker"
+        if dry_run == costs_money:  # otherwise the plan is printed, with them
+            plan_view.warn(planned)
         if dry_run and costs_money:
             print(json.dumps(planned.request(), indent=2))
             return
@@ -77,7 +80,7 @@ def submit(
 
 @app.command()
 def plan(words: Words = None, as_json: Json = False) -> None:
-    """Show where a job would run and the disk that it needs."""
+    """Show the machine, disk, memory, hours and dollars that a job needs."""
     from jobsdk.jobfile import from_words
 
     with _reporting_errors(as_json):

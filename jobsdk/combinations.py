@@ -15,6 +15,7 @@ _DOCKER = ("docker_memory_gb", "docker_system_disk_gb", "docker_args")
 _SAGEMAKER = (
     *("instance_type", "instance_count", "spot", "volume_size_in_gb", "subnets", "kms_key_id"),
     *("max_runtime_in_seconds", "keep_alive_period_in_seconds", "training_plan_arn"),
+    "max_cost_usd",
 )
 _NEEDS = {
     "hyperparameters": "script",
@@ -34,6 +35,7 @@ _EXCLUDES = (
 _TRAINING = (
     *("eval_share", "columns", "task", "max_length", "packing", "epochs", "max_steps"),
     *("batch_size", "learning_rate", "logging_steps", "save_steps", "trainer_args"),
+    "placement",
 )
 
 

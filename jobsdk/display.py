@@ -4,14 +4,18 @@ import sys
 import time
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from tqdm import tqdm
 
 from jobsdk.progress import NOTE_PREFIX
 from jobsdk.status import Status
 
+if TYPE_CHECKING:
+    from jobsdk.planning.timing import Range
+
 _PLAIN_LINE_SECONDS = 10
+_UNITS = ((86400, "days", 10), (3600, "h", 2), (60, "min", 2), (1, "s", 0))  # each from so many on
 
 
 def describe(status: Status) -> str:
@@ -33,6 +37,18 @@ def describe(status: Status) -> str:
     if status.cost_usd:
         parts.append(f"about ${status.cost_usd:,.2f}")
     return "  ".join(parts)
+
+
+def duration(seconds: "float | Range") -> str:
+    """As `40 min` or `1.5 to 3.2 h`."""
+    ends = [seconds] if isinstance(seconds, int | float) else [seconds.low, seconds.high]
+    size, unit = next((size, unit) for size, unit, many in _UNITS if ends[-1] >= size * many)
+    figures = (f"{end / size:,.{int(end < 9.95 * size and size > 1)}f}" for end in ends)
+    return f"{' to '.join(dict.fromkeys(figure.removesuffix('.0') for figure in figures))} {unit}"
+
+
+def dollars(amount: float) -> str:
+    return f"${amount:,.2f}" if amount < 100 else f"${amount:,.0f}"
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

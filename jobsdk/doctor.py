@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from jobsdk.aws import s3
+from jobsdk.aws import market, s3
 from jobsdk.aws.account import Account
 from jobsdk.aws.clients import Aws, Denied
 from jobsdk.backends import docker
@@ -13,6 +13,7 @@ from jobsdk.backends.sagemaker.access import find_tokens
 from jobsdk.errors import InputError, JobsdkError, Unreachable
 from jobsdk.job import Job
 from jobsdk.keys import on_s3
+from jobsdk.planning.machine import find_gpus
 from jobsdk.planning.model import OWN_LOGIN, find_model
 
 ANY_MODEL = "openai-community/gpt2"  # public, so it shows whether the Hub answers
@@ -73,22 +74,13 @@ def _bucket(account: Account, job: Job) -> str:
 
 
 def _quota(account: Account, job: Job) -> str:
-    kind = "spot training" if job.spot else "training"
-    name = f"{job.instance_type or _USUAL_INSTANCE} for {kind} job usage"
-    quotas = account.aws.pages(
-        "service-quotas", "list_service_quotas", "Quotas", ServiceCode="sagemaker", MaxResults=100
-    )
-    quota = next((quota for quota in quotas if quota["QuotaName"] == name), None)
+    name = market.quota_name(job.instance_type or _USUAL_INSTANCE, spot=job.spot)
+    quota = market.read_quotas(account.aws).get(name)
     if quota is None:
         raise Unreachable(f"The account lists no quota '{name}'. Is the type in this region?")
-    if quota["Value"] < job.instance_count:
-        raise InputError(
-            f"'{name}' is {quota['Value']:.0f}, and the job needs {job.instance_count}. Run: "
-            "aws service-quotas request-service-quota-increase --service-code sagemaker "
-            f"--quota-code {quota['QuotaCode']} --desired-value {job.instance_count} "
-            f"--region {account.aws.region}"
-        )
-    return f"'{name}' is {quota['Value']:.0f}"
+    if shortfall := quota.shortfall(job.instance_count):
+        raise InputError(shortfall)
+    return f"'{name}' is {quota.value:.0f}"
 
 
 def _hub(job: Job) -> str:
@@ -106,8 +98,8 @@ def _docker() -> str:
 
 
 def _gpu() -> str:
-    if gpus := docker.find_gpus():
-        return ", ".join(gpus)
+    if gpus := find_gpus():
+        return ", ".join(gpu.name for gpu in gpus)
     raise InputError(
         "nvidia-smi finds none, so runs here use the CPU. Install NVIDIA's driver, or set "
         "backend=sagemaker."

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from jobsdk.errors import InputError
@@ -42,3 +42,13 @@ def make_folder(folder: Path, setting: str) -> None:
         raise InputError(f"Cannot make the folder {setting}={folder}: {error.strerror}.") from None
     if not os.access(folder, os.W_OK):
         raise InputError(f"{setting}={folder} is not writable. Choose another folder.")
+
+
+def size_of(folder: Path) -> int:
+    """Bytes on the disk. Files may come and go meanwhile."""
+    size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):
+                size += os.lstat(os.path.join(parent, name)).st_blocks * 512
+    return size

@@ -95,7 +95,7 @@ class Job(BaseModel):
     """Return the whole model with the adapter merged in."""
 
     max_length: Integer | None = Field(None, ge=8)
-    """Tokens per row. Unset, 2048 or the model's context, whichever is less."""
+    """Tokens per row. Unset, 2048, or what the data's answers need, within the model's context."""
     max_overlong_share: Number = Field(0.05, ge=0, le=1)
     """Share of examples that may lose an answer to `max_length` before the job is refused."""
     packing: bool | None = None
@@ -130,7 +130,9 @@ class Job(BaseModel):
     scratch: Text | None = None
     """Folder for caches and working files; on SageMaker, an `s3://` prefix for uploads."""
     processes: Integer | None = Field(None, ge=1)
-    """Training processes on each host. Unset, as many GPUs as divide `batch_size`."""
+    """Training processes on each host. Unset, the quickest number that divides `batch_size`."""
+    placement: Annotated[Literal["single", "ddp", "fsdp", "spread"], AnyCase] | None = None
+    """`single`, `ddp`, `fsdp` or `spread` (layers over GPUs). Unset, the quickest that fits."""
     environment: dict[VariableName, Value] = {}
     """Environment variables for the job. Not for secrets."""
     region: Annotated[str, Field(pattern=r"^[a-z]+(-[a-z]+)+-\d+$"), AnyCase] | None = None
@@ -148,11 +150,13 @@ class Job(BaseModel):
     """Further arguments for `docker run`."""
 
     instance_type: Annotated[Text, AnyCase] | None = None
-    """As `ml.g5.2xlarge`. Unset, the one with the lowest hourly price that should hold the job."""
+    """As `ml.g5.2xlarge`. Unset, the one that finishes the job for the fewest dollars."""
     instance_count: Integer = Field(1, ge=1)
-    """Hosts, each with a full copy of the model."""
+    """Hosts that train together."""
     spot: bool = False
     """Use spot capacity. An interrupted job goes on from its last checkpoint."""
+    max_cost_usd: Number | None = Field(None, gt=0)
+    """Stop the job, with a last checkpoint, before its instances cost more than this."""
     role: Text | None = None
     """Name or ARN of the job's IAM role. Unset, `$JOBSDK_ROLE`, or in a notebook its own."""
     volume_size_in_gb: Integer | None = Field(None, ge=1)

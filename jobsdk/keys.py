@@ -35,6 +35,7 @@ _OTHER_NAMES = {
     "cache_dir": "scratch",
     "entry_point": "script",
     "image_uri": "image",
+    "budget": "max_cost_usd",
     "max_run": "max_runtime_in_seconds",
     "max_wait": "max_wait_time_in_seconds",
     "output_path": "output",
@@ -63,6 +64,7 @@ _DECIDED_BY = {
     "dataset_text_field": "columns",
     "eval_packing": "packing",
     "gradient_accumulation_steps": "batch_size",
+    "fsdp": "placement",
     "num_train_epochs": "epochs",
     "output_dir": "output",
     **{
@@ -92,7 +94,6 @@ _UNSUPPORTED = {
     "deepspeed",
     "enable_jit_checkpoint",
     "eos_token",
-    "fsdp",
     "logging_nan_inf_filter",
     "model_init_kwargs",
     "packing_strategy",

@@ -1,22 +1,25 @@
-"""`Plan`: where a job would run and whether it fits, with nothing started or paid for."""
+"""`Plan`: what a job needs, takes and costs, with nothing started or paid for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich.filesize import decimal
-
+from jobsdk import plan_view
 from jobsdk.backends import output
 from jobsdk.backends.records import Record, new_run_id
-from jobsdk.display import table
+from jobsdk.combinations import MAX_RUNTIME_SECONDS
+from jobsdk.display import duration
 from jobsdk.errors import InputError
 from jobsdk.job import Job
 from jobsdk.jobfile import JobSource, as_job
 from jobsdk.keys import on_s3
-from jobsdk.planning import disk, trial
+from jobsdk.planning import changes, machine, torchless, trial
+from jobsdk.planning.disk import FileSystem, Write
 from jobsdk.planning.facts import Facts, gather
-from jobsdk.planning.instances import Instance
+from jobsdk.planning.forecast import Forecast, check_data
+from jobsdk.planning.here import judge
 from jobsdk.planning.model import OWN_LOGIN
+from jobsdk.planning.timing import Range
 from jobsdk.run import Run
 from jobsdk.runtime.layout import Layout
 
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
     from sagemaker.train import ModelTrainer
 
     from jobsdk.backends.sagemaker.launch import Launch
+    from jobsdk.backends.sagemaker.offers import Offer
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,55 +35,89 @@ class Plan:
     """Get one from `plan`. Every launch goes through one."""
 
     _facts: Facts
-    disk: list[disk.Write]
-    problems: list[str]
-    """Why the job cannot fit, each with a change that would help."""
-    _instance: Instance | None = None
-    volume_size_in_gb: int | None = None
+    _forecast: Forecast
+    _disks: list[FileSystem]
+    _problems: list[str]
+    changes: list[str]
+    """The smallest changes that would make it fit. Each is enough, and has been tried."""
+    _offer: "Offer | None" = None
+    _others: "list[Offer]" = field(default_factory=list)
     _secrets: tuple[str, ...] = ()
 
     @property
     def job(self) -> Job:
-        """With its revision pinned."""
-        return self._facts.job
+        """With its revision and `max_length` pinned."""
+        job = self._facts.job
+        return job if job.script else job.replace(max_length=self._forecast.max_length)
 
     @property
     def fits(self) -> bool:
-        return not self.problems
+        return not self._problems
+
+    @property
+    def problems(self) -> list[str]:
+        """Why the job cannot fit, and last what would help."""
+        return self._problems + changes.as_sentence(self.changes)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the user should know of a job that is not refused for it."""
+        found, offer = self._forecast, self._offer
+        warnings = check_data(self._facts, found) if self.fits else []
+        limit = offer and (offer.runtime_limit or MAX_RUNTIME_SECONDS)
+        if self.fits and limit and found.amounts and found.total_seconds.high > limit:
+            which = "SageMaker's limit of 28 days"
+            if limit < MAX_RUNTIME_SECONDS:
+                own = limit == self.job.max_runtime_in_seconds
+                setting = "max_runtime_in_seconds" if own else "max_cost_usd"
+                which = f"the {duration(limit)} that {setting} allows"
+            verb = "will" if found.total_seconds.low > limit else "may"
+            warnings.append(f"The job {verb} stop at {which}, with a checkpoint and no model.")
+        return warnings
+
+    @property
+    def disk(self) -> list[Write]:
+        return self._forecast.writes
 
     @property
     def instance_type(self) -> str | None:
-        return self._instance.name if self._instance else None
+        return self._offer.instance.name if self._offer else None
 
     @property
     def instance_count(self) -> int:
-        return self.job.instance_count if self.job.backend == "sagemaker" else 1
+        return self._forecast.machine.hosts
+
+    @property
+    def volume_size_in_gb(self) -> int | None:
+        return self._offer.volume_gb if self._offer else None
 
     @property
     def usd_per_hour(self) -> float | None:
-        """For all instances on demand, from a dated list for a US region."""
-        price = self._instance and self._instance.usd_per_hour
-        return price * self.instance_count if price else None
+        """For all instances, on demand."""
+        price = self._offer.usd_per_hour if self._offer else None
+        return price.low if price else None
+
+    @property
+    def steps(self) -> int | None:
+        return self._forecast.schedule.steps if self._forecast.amounts else None
+
+    @property
+    def hours(self) -> Range | None:
+        """`low` and `high`, from the start to the end of the upload. None for a script."""
+        return self._forecast.total_seconds * (1 / 3600) if self._forecast.amounts else None
+
+    @property
+    def cost_usd(self) -> Range | None:
+        return self._offer.cost if self._offer else None
 
     def as_dict(self) -> dict[str, Any]:
-        names = ("fits", "problems", "instance_type", "instance_count", "volume_size_in_gb")
-        return {name: getattr(self, name) for name in (*names, "usd_per_hour")} | {
-            "disk": [{"what": w.what, "path": str(w.path), "bytes": w.size} for w in self.disk],
-            "job": self.job.model_dump(mode="json"),
-        }
+        return plan_view.as_dict(self)
 
     def __repr__(self) -> str:
-        job = self.job
-        rows = [("model", f"{job.model} {job.revision or ''}"), ("data", job.data)]
-        rows += [("method", job.script or job.method), ("backend", job.backend)]
-        if self._instance:
-            gpus = f" ({self._instance.gpus} x {self._instance.gpu})" * bool(self._instance.gpus)
-            price = f"about ${self.usd_per_hour:.2f} an hour" if self.usd_per_hour else "not known"
-            rows.append(("instance", f"{self.instance_count} x {self.instance_type}{gpus}"))
-            rows.append(("price", price + " on demand; spot costs less" * job.spot))
-            rows.append(("volume", f"{self.volume_size_in_gb} GB"))
-        rows += [(f"disk: {w.what}", f"{decimal(w.size)} in {w.path}") for w in self.disk if w.size]
-        return table(rows + [("problem", problem) for problem in self.problems])
+        return plan_view.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return plan_view.as_html(self)
 
     def request(self) -> dict[str, Any]:
         """The `CreateTrainingJob` request. Nothing is uploaded or created."""
@@ -89,12 +127,15 @@ class Plan:
         """The same job as the SageMaker SDK's `ModelTrainer`. Its inputs are uploaded now."""
         from jobsdk.backends.sagemaker.estimator import make_estimator
 
-        return make_estimator(self._sagemaker(new_run_id(self.job)))
+        launch = self._sagemaker(new_run_id(self.job))
+        self._try_data()
+        return make_estimator(launch)
 
     def launch(self) -> Run:
         run_id = new_run_id(self.job)
-        if self.job.backend == "sagemaker":
+        if self._offer:
             launch = self._sagemaker(run_id)
+            self._try_data()
             record = Record.of(run_id, launch.job)
             launch.upload()
             launch.create(record)
@@ -104,7 +145,7 @@ class Plan:
             self.require_fit()
             folder = self.job.output or output.DEFAULT_PARENT / run_id
             record = Record.of(run_id, self.job.replace(output=folder))
-            start(self._facts, record)
+            start(replace(self._facts, job=self.job), record)
         return Run(record)
 
     def require_fit(self) -> None:
@@ -115,9 +156,15 @@ class Plan:
         from jobsdk.backends.sagemaker.launch import Launch
 
         self.require_fit()
-        if self._instance is None or self.volume_size_in_gb is None:
+        if self._offer is None:
             raise InputError(f"That needs backend=sagemaker, not backend={self.job.backend}.")
-        return Launch(self._facts, name, self._instance, self.volume_size_in_gb, self._secrets)
+        return Launch(replace(self._facts, job=self.job), name, self._offer, self._secrets)
+
+    def _try_data(self) -> None:
+        """The plan has seen a sample. Before money is spent, the rest is looked at too."""
+        if not all(amount.exact for amount in self._forecast.amounts.values()):
+            with torchless.helper() as call:
+                call(trial.try_preparing, self.job, self._facts.model.folder, self._facts.splits)
 
 
 def plan(job: JobSource = None, /, **settings: Any) -> Plan:
@@ -125,34 +172,33 @@ def plan(job: JobSource = None, /, **settings: Any) -> Plan:
     job = as_job(job, settings)
     if job.output and not on_s3(job.output):
         output.refuse_if_used(Path(job.output))
-    return _plan_sagemaker(job) if job.backend == "sagemaker" else _plan_here(job)
+    planned = _plan_sagemaker(job) if job.backend == "sagemaker" else _plan_here(job)
+    check_data(planned._facts, planned._forecast)
+    return planned
 
 
 def _plan_here(job: Job) -> Plan:
     facts = gather(job, OWN_LOGIN)
-    if facts.model.missing_bytes:
-        facts.model.check_access()
-    if not job.script:
-        trial.try_first_rows(facts)
     folder = Path(job.output or output.DEFAULT_PARENT).absolute()
     # A run's own root leads to these same folders.
     layout = Layout(folder, output.scratch_folder(job.scratch, folder), "")
-    from_s3 = sum(source.size for source in facts.channels.values() if on_s3(source.folder))
-    writes = disk.ledger(job, facts.model, facts.data_bytes, layout)
-    writes.append(disk.Write("inputs from S3", layout.downloads, from_s3, "scratch"))
-    return Plan(facts, writes, disk.shortfalls(writes))
+    if job.backend == "docker":
+        limit = int(job.docker_memory_gb * 1e9) if job.docker_memory_gb else None
+        here = machine.this_machine(machine.find_gpus(), limit)
+    else:
+        here = machine.this_machine(machine.gpus_for_local_run(job.environment))
+    verdict = judge(facts, here, layout)
+    return Plan(facts, verdict.forecast, verdict.disks, verdict.problems, verdict.changes)
 
 
 def _plan_sagemaker(job: Job) -> Plan:
-    from jobsdk.backends.sagemaker import access, sizing
+    from jobsdk.backends.sagemaker import access, choice, offers
 
-    hub_access, secrets = access.find_tokens(job)
-    facts = gather(job, hub_access)
-    facts.model.check_access()
-    sized = sizing.size(facts)
-    if not (job.script or sized.problems):
-        trial.try_preparing(facts)
-    return Plan(facts, sized.writes, sized.problems, sized.instance, sized.volume_gb, secrets)
+    with offers.reading_market(job.region) as market:
+        hub_access, secrets = access.find_tokens(job)
+        facts = gather(job, hub_access)
+        best, others, advice = choice.choose(facts, market())
+    return Plan(facts, best.forecast, [best.volume], best.problems, advice, best, others, secrets)
 
 
 def launch(job: JobSource = None, /, **settings: Any) -> Run:
@@ -160,4 +206,6 @@ def launch(job: JobSource = None, /, **settings: Any) -> Run:
 
     Raises `InputError`, with nothing started, if the input is bad or the job cannot fit.
     """
-    return plan(job, **settings).launch()
+    planned = plan(job, **settings)
+    plan_view.warn(planned)
+    return planned.launch()

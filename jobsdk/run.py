@@ -1,5 +1,6 @@
 """`Run`: a handle on a launched job, which any process can get back from its id."""
 
+import json
 import os
 import re
 import sys
@@ -7,6 +8,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from jobsdk.backends.local import LocalRun
 from jobsdk.backends.protocol import Backend
@@ -117,6 +119,11 @@ class Run:
     def metrics(self) -> list[dict[str, float]]:
         """One record per logged step, with `step` and `loss`."""
         return self._backend.read_metrics()
+
+    def usage(self) -> dict[str, Any] | None:
+        """Predicted against actual disk, RAM, GPU memory and time. None until the run has ended."""
+        content = self._backend.read_usage()
+        return json.loads(content) if content else None
 
     def stop(self) -> Status:
         """End the run and wait for that. It gets 120 s to finish its step and save a checkpoint."""

@@ -30,4 +30,4 @@ class Status(Progress):
     billed_seconds: int | None = None
     """Over all instances. Spot's saving shows here, as less time than the job took."""
     cost_usd: float | None = None
-    """An estimate: the billed time at a dated list price for a US region."""
+    """An estimate: the billed time at AWS's price at launch, or else at a dated US price."""

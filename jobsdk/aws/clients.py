@@ -58,7 +58,9 @@ class Aws:
     def client(self, service: str) -> Any:
         if service not in self._clients:
             # The standard mode backs off when throttled. AWS_MAX_ATTEMPTS changes its 3 tries.
-            config = Config(retries={"mode": "standard"}, connect_timeout=10)
+            config = Config(
+                retries={"mode": "standard"}, connect_timeout=10, max_pool_connections=32
+            )
             region = self.session.region_name if service in ("s3", "sts") else self.region
             with explained(f"Connecting to {service}"):
                 self._clients[service] = self.session.client(service, region, config=config)

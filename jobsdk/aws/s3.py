@@ -26,9 +26,9 @@ def list_objects(aws: Aws, uri: str, **options: Any) -> dict[str, dict[str, Any]
     return {item["Key"][len(prefix) :]: item for item in found}
 
 
-def read(aws: Aws, uri: str, limit: int | None = None) -> bytes:
+def read(aws: Aws, uri: str, span: range | None = None) -> bytes:
     bucket, key = split(uri)
-    part = {"Range": f"bytes=0-{limit - 1}"} if limit else {}
+    part = {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {}
     with explained(f"Reading {uri}"):
         return bytes(aws.client("s3").get_object(Bucket=bucket, Key=key, **part)["Body"].read())
 

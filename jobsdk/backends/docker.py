@@ -15,6 +15,7 @@ from jobsdk.backends import images
 from jobsdk.errors import InputError
 from jobsdk.job import Job
 from jobsdk.planning.code import ENTRY_SCRIPT
+from jobsdk.planning.machine import find_gpus
 from jobsdk.runtime import caches, container, tokens
 from jobsdk.runtime.layout import DEFAULT_ROOT, JOB_NAME, Layout
 
@@ -49,15 +50,7 @@ def find_engine() -> Engine:
             "No Docker engine answers. Start Docker and check that `docker info` works for your "
             f"user, or set backend=local. {info.stderr.strip()[-300:]}"
         )
-    return Engine(rootless="rootless" in info.stdout, gpus=find_gpus())
-
-
-def find_gpus() -> list[str]:
-    if not shutil.which("nvidia-smi"):
-        return []
-    ask = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-    found = subprocess.run(ask, capture_output=True, text=True)
-    return [] if found.returncode else found.stdout.splitlines()
+    return Engine(rootless="rootless" in info.stdout, gpus=[gpu.name for gpu in find_gpus()])
 
 
 def command(

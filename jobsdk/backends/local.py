@@ -102,6 +102,11 @@ class LocalRun:
         *whole_lines, _ = self._metrics.read_bytes().split(b"\n")
         return [json.loads(line) for line in whole_lines]
 
+    def read_usage(self) -> bytes | None:
+        path = self.output / self.layout.usage.name
+        is_own = output.owner(self.output) == self.record.id and not self._is_alive()
+        return path.read_bytes() if is_own and path.exists() else None
+
     def stop(self) -> None:
         deadline = time.monotonic() + STOP_SECONDS
         asked = False

@@ -49,6 +49,8 @@ def claim(output: Path, run_id: str) -> Iterator[int]:
                 "that run."
             ) from None
         refuse_if_used(output)
+        if owner(output):  # a run that ended before it had a result
+            (output / "usage.json").unlink(missing_ok=True)
         file.truncate(0)
         file.write(run_id)
         file.flush()

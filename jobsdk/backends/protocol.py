@@ -17,6 +17,9 @@ class Backend(Protocol):
 
     def read_metrics(self) -> list[dict[str, float]]: ...
 
+    def read_usage(self) -> bytes | None:
+        """usage.json, once the run has written it."""
+
     def stop(self) -> None:
         """Return once the run has ended."""
 

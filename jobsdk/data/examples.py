@@ -65,14 +65,19 @@ def read_examples(file: DataFile, job: Job) -> Iterator[tuple[Row, Example]]:
     shape = None
     for row in read_rows(file):
         try:
-            fields = _select(row.fields, job)
-            shape = shape or _recognise(fields, row.fields, job)
-            example = _build(shape, fields)
+            shape, example = interpret(row.fields, job, shape)
         except BadRow as problem:
             raise file.error(row.line, problem) from None
         yield row, example
     if shape is None:
         raise InputError(f"{file.setting}={file.name} has no rows.")
+
+
+def interpret(row: Mapping[str, Any], job: Job, shape: Shape | None) -> tuple[Shape, Example]:
+    """A row in the given shape, or else in the one that it is recognised to have."""
+    fields = _select(row, job)
+    shape = shape or _recognise(fields, row, job)
+    return shape, _build(shape, fields)
 
 
 def _lower_keys(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from pydantic_core import from_json
 
 from jobsdk.errors import InputError
 from jobsdk.job import Job
-from jobsdk.planning.sources import Source, find_data
+from jobsdk.planning.sources import Source, find_data, find_source
 from jobsdk.runtime.layout import Layout
 
 MAX_LINE_CHARACTERS = 32_000_000
@@ -34,27 +34,32 @@ class DataFile:
         return InputError(f"{self.name}, line {line}: {problem}")
 
 
-def data_files(job: Job, layout: Layout | None = None) -> dict[SplitName, list[DataFile]]:
-    """The job's files where the user keeps them or, given a layout, in their channels."""
+def data_sources(job: Job, layout: Layout | None = None) -> dict[SplitName, Source]:
+    """The job's data where the user keeps it or, given a layout, in its channels."""
     settings: dict[SplitName, str] = {"train": "data", "eval": "eval_data"}
-    files = {}
-    for split, setting in settings.items():
-        if given := getattr(job, setting):
-            source = find_data(setting, str(layout.arrived(split, given)) if layout else given)
-            files[split] = files_of(source, given)
-    return files
+    find = find_source if job.script else find_data
+    return {
+        split: find(setting, str(layout.arrived(split, given)) if layout else given, job.region)
+        for split, setting in settings.items()
+        if (given := getattr(job, setting))
+    }
 
 
-def files_of(source: Source, given: str) -> list[DataFile]:
-    """The files of a source on this machine, which the user knows as `given`."""
+def data_files(job: Job, layout: Layout | None = None) -> dict[SplitName, list[DataFile]]:
+    return {split: files_of(job, source) for split, source in data_sources(job, layout).items()}
+
+
+def files_of(job: Job, source: Source) -> list[DataFile]:
     return [
-        DataFile(
-            Path(source.folder, name),
-            os.path.join(given, name) if source.is_folder else given,
-            source.setting,
-        )
+        DataFile(Path(source.folder, name), known_as(job, source, name), source.setting)
         for name in source.files
     ]
+
+
+def known_as(job: Job, source: Source, name: str) -> str:
+    """What the user calls one of a source's files, wherever it has been copied to."""
+    given: str = getattr(job, source.setting)
+    return os.path.join(given, name) if source.is_folder else given
 
 
 def total_size(files: Mapping[SplitName, Iterable[DataFile]]) -> int:
@@ -75,7 +80,7 @@ def read_rows(file: DataFile) -> Iterator[Row]:
             lines = iter(partial(stream.readline, MAX_LINE_CHARACTERS + 1), "")
             for number, line in enumerate(lines, 1):
                 try:
-                    fields = _parse(line)
+                    fields = parse(line)
                 except BadRow as problem:
                     raise file.error(number, problem) from None
                 if fields:
@@ -84,7 +89,8 @@ def read_rows(file: DataFile) -> Iterator[Row]:
         raise InputError(f"Cannot read {file.setting}={file.name}: {error.strerror}.") from None
 
 
-def _parse(line: str) -> dict[str, Any]:
+def parse(line: str) -> dict[str, Any]:
+    """Empty for a blank line."""
     if len(line) > MAX_LINE_CHARACTERS:
         raise BadRow(f"the line is over the limit of {MAX_LINE_CHARACTERS:,} characters. Split it.")
     # Joining files with `cat` leaves byte-order marks on any line.

@@ -2,13 +2,12 @@
 
 import hashlib
 import math
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 
 from jobsdk.data.encoding import Encoded, Encoder, Rendered, load_tokenizer
-from jobsdk.data.examples import Text, read_examples
+from jobsdk.data.examples import Example, Text, read_examples
 from jobsdk.data.jsonl import BadRow, DataFile, SplitName, total_size
 from jobsdk.data.packing import pack
 from jobsdk.data.shards import TokenType, write_shard
@@ -34,11 +33,6 @@ class StoreWriter:
         self._empty = 0
         self._digest = hashlib.sha256()
 
-    def try_rows(self, file: DataFile, count: int) -> None:
-        """Refuse a bad row among the first. They are neither written nor counted."""
-        rows = _render_file(file, self._job, Encoder(self._encoder.tokenizer))
-        deque(islice(rows, count), maxlen=0)
-
     def write(self, files: dict[SplitName, list[DataFile]], *, quiet: bool = False) -> Manifest:
         self._folder.mkdir(parents=True, exist_ok=True)
         self._splits = {name: Split() for name in files}
@@ -48,7 +42,7 @@ class StoreWriter:
         for name, split_files in files.items():
             for block in self._blocks(split_files, meter):
                 if self._job.eval_share:
-                    block, held = _hold_out(block, self._job.eval_share, self._job.seed)
+                    block, held = hold_out(block, self._job.eval_share, self._job.seed)
                     self._add_shard("eval", held)
                 self._add_shard(name, block)
         self._check()
@@ -134,14 +128,9 @@ class StoreWriter:
         overlong = self._overlong.total()
         lost_split = any(s.examples and not s.shards for s in self._splits.values())
         if overlong > self._job.max_overlong_share * examples or lost_split:
-            share = math.ceil(100 * overlong / examples) / 100
-            accept = f", or max_overlong_share={share} to train without those answers"
-            raise InputError(
-                f"{overlong:,} of {examples:,} examples would lose an answer to "
-                f"max_length={self._limits.max_length}; the limit is "
-                f"{self._job.max_overlong_share:.0%}. Set max_length={max(self._overlong)} to keep "
-                f"them all{'' if lost_split else accept}."
-            )
+            counted = f"{overlong:,} of {examples:,} examples"
+            share = None if lost_split else overlong / examples
+            raise too_long(self._job, self._limits.max_length, counted, share, max(self._overlong))
         for name, split in self._splits.items():
             if not split.shards:
                 cause = "data" if name == "train" else "eval_data"
@@ -150,11 +139,6 @@ class StoreWriter:
                 raise InputError(f"{cause} leaves no text for the {name} split.")
 
     def _tell_user(self) -> None:
-        if self._limits.context and self._limits.max_length > self._limits.context:
-            note(
-                f"max_length={self._limits.max_length} is past the {self._limits.context} tokens "
-                "that the model was trained on."
-            )
         for name, split in self._splits.items():
             note(
                 f"{name}: {split.examples:,} examples, {split.tokens:,} tokens "
@@ -179,20 +163,35 @@ class StoreWriter:
             )
 
 
+def too_long(job: Job, max_length: int, which: str, share: float | None, needed: int) -> InputError:
+    """Without a `share`, nothing would be left to train on."""
+    accept = share and f", or max_overlong_share={math.ceil(100 * share) / 100} to train without"
+    return InputError(
+        f"{which} would lose an answer to max_length={max_length}; the limit is "
+        f"{job.max_overlong_share:.0%}. Set max_length={needed} to keep them all"
+        f"{f'{accept} those answers' if accept else ''}."
+    )
+
+
+def render(example: Example, encoder: Encoder) -> Rendered | None:
+    """None for a row that has no text."""
+    empty = isinstance(example, Text) and not example.text.strip()
+    return None if empty else encoder.render(example)
+
+
 def _render_file(
     file: DataFile, job: Job, encoder: Encoder
 ) -> Iterator[tuple[int, Rendered | None]]:
-    """Each row's size in bytes and its text, which is None if the row has none."""
+    """Each row's size in bytes and its text."""
     for row, example in read_examples(file, job):
         try:
-            empty = isinstance(example, Text) and not example.text.strip()
-            rendered = None if empty else encoder.render(example)
+            rendered = render(example, encoder)
         except BadRow as problem:
             raise file.error(row.line, problem) from None
         yield row.size, rendered
 
 
-def _hold_out(block: list[Encoded], share: float, seed: int) -> tuple[list[Encoded], list[Encoded]]:
+def hold_out(block: list[Encoded], share: float, seed: int) -> tuple[list[Encoded], list[Encoded]]:
     """The examples to train on, and the rest. Chosen by content, so copies stay together."""
     keys = [hashlib.sha256(b"%d " % seed + example.ids.tobytes()).digest() for example in block]
     last_held = sorted(keys)[max(1, round(share * len(block))) - 1]

@@ -4,7 +4,7 @@ import math
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,120 +12,172 @@ from rich.filesize import decimal
 
 from jobsdk.errors import InputError
 from jobsdk.job import Job
-from jobsdk.planning.model import ModelFiles
+from jobsdk.planning.amounts import Amounts
+from jobsdk.planning.ledger import Part, between, peak
+from jobsdk.planning.recipe import count, flag, optimiser_bytes, trained_parameters
+from jobsdk.planning.schedule import SAVE_SECONDS, Schedule
+from jobsdk.planning.shapes import Shapes
 from jobsdk.runtime.layout import Layout
 
 KEPT_CHECKPOINTS = 2
 HEADROOM = 0.05
-_BOOKKEEPING_BYTES = 2**18  # trainer state, random state and file headers of one save
+_SAMPLING_DOUBT = 1.05
+_TIMING_DOUBT = 2
+# Bytes for the small files, with each rounded up to a block of the disk.
+_STORE_FILES = 12_000
+_MODEL_FILES = 26_000  # configs, and PEFT's model card
+_TRAINER_FILES = 36_000  # arguments, scheduler, state, manifest, metrics
+_RANDOM_STATE = 16_400  # of each process
+_TENSOR_ENTRY = 130  # in a safetensors header
+_STATE_ENTRY = 830  # of one parameter in optimizer.pt
+_METRICS_LINE = 300
+_HISTORY_ENTRY = 370
 
 
 @dataclass(frozen=True)
-class Write:
-    what: str
+class Write(Part):
     path: Path
-    size: int
     setting: str
     """The setting that moves it."""
 
 
-def ledger(job: Job, model: ModelFiles, data_bytes: int, layout: Layout) -> list[Write]:
-    """What the job has yet to write once its channels are in place. The plan and the job's
-    pre-flight both use it."""
-    download = Write("model download", model.folder, model.missing_bytes, "scratch")
-    return [download, *produced(job, model, data_bytes, layout)]
+def store(amounts: Amounts, vocabulary: int, folder: Path, setting: str) -> Write:
+    per_token = (2 if vocabulary <= 2**16 else 4) + 1 / 8
+    size = sum(
+        (per_token * a.tokens + 8 * a.documents) * (1 if a.exact else _SAMPLING_DOUBT)
+        for a in amounts.values()
+    )
+    size += _STORE_FILES * len(amounts)
+    return Write("prepared data", int(size), folder, setting, phases=between("prepare"))
 
 
-def produced(job: Job, model: ModelFiles, data_bytes: int, layout: Layout) -> list[Write]:
-    """What the job makes itself, which no machine has cached."""
-    return [
-        store(model, 0 if job.script else data_bytes, layout.store, "scratch"),
-        *results(job, model, layout, job.max_steps),
+@dataclass(frozen=True)
+class Saves:
+    """Sizes in bytes."""
+
+    checkpoint: int
+    count: int
+    """Over the whole run, at most."""
+    adapter: int
+    model: int
+    metrics: int
+
+
+def saves(
+    job: Job, shapes: Shapes, tokenizer: int, ranks: int, schedule: Schedule, seconds: float
+) -> Saves:
+    """`seconds` is the longest that training is expected to take."""
+    trained, full = trained_parameters(job, shapes), job.method == "full"
+    tensors = shapes.tensors if full else 2 * shapes.adapted_matrices
+    extras = tokenizer + _MODEL_FILES
+    weights = 4 * trained + tensors * _TENSOR_ENTRY + extras
+    lines = schedule.steps // schedule.logging_steps + 1
+    checkpoint = weights + _TRAINER_FILES + lines * (_HISTORY_ENTRY + _METRICS_LINE)
+    if not flag(job, "save_only_model", default=False):
+        checkpoint += (
+            optimiser_bytes(job) * trained + tensors * _STATE_ENTRY + ranks * _RANDOM_STATE
+        )
+    whole = shapes.stored_bytes + shapes.tensors * _TENSOR_ENTRY + extras
+    return Saves(
+        checkpoint=checkpoint,
+        count=_count_saves(job, schedule, seconds),
+        adapter=0 if full else weights,
+        model=whole if full or job.merge else 0,
+        metrics=lines * _METRICS_LINE + _STORE_FILES,
+    )
+
+
+def results(job: Job, saved: Saves, layout: Layout) -> list[Write]:
+    """What training and export write."""
+    limit = count(job, "save_total_limit")
+    if "save_total_limit" not in job.trainer_args:
+        limit = KEPT_CHECKPOINTS
+    if limit and flag(job, "load_best_model_at_end", default=False):
+        limit = max(limit, 2)
+    kept = min(saved.count, limit or saved.count)
+    # The trainer deletes the oldest only once the newest is written. An interruption in between
+    # leaves that one on S3 too, and the restart brings them all back.
+    beyond = saved.count > kept
+    name = f"{kept} checkpoint{'s' * (kept != 1)}"
+    checkpoints = [
+        (name, kept, between("train")),
+        ("the checkpoint being written", beyond, ("save",)),
+        ("a restored checkpoint", beyond and job.spot, between("fetch", "save")),
     ]
-
-
-def store(model: ModelFiles, data_bytes: int, folder: Path, setting: str) -> Write:
-    # Allows for a token per two bytes of JSONL. English takes about half as many.
-    per_byte = 1 if model.dimension("vocab_size") <= 2**16 else 2
-    return Write("prepared data", folder, per_byte * data_bytes, setting)
-
-
-def with_headroom(writes: Iterable[Write]) -> int:
-    return math.ceil(sum(write.size for write in writes) * (1 + HEADROOM))
-
-
-def results(job: Job, model: ModelFiles, layout: Layout, steps: int | None) -> list[Write]:
-    """What training and export write. `steps` is the most that the run can take, if known."""
-    trained = model.parameters if job.method == "full" else _adapter_parameters(job, model)
-    # The tokenizer is saved as indented JSON, up to twice the size of the files it came from.
-    extras = 2 * sum(model.small_files.values()) + _BOOKKEEPING_BYTES
-    # Weights in fp32, and AdamW's two moments.
-    checkpoint = trained * (4 if job.trainer_args.get("save_only_model") is True else 12) + extras
-    count = _checkpoints_at_peak(job, steps)
-    whole_model = model.parameters * model.bytes_per_parameter
-    final = whole_model if job.method == "full" else 4 * trained + whole_model * job.merge
-    # After a spot restart the kept ones are back already, and free space has them counted.
-    restored = sum(p.stat().st_size for p in layout.checkpoints.glob("checkpoint-*/*"))
+    last = between("merge")
     return [
-        Write(
-            f"{count} checkpoints",
-            layout.checkpoints,
-            max(0, count * checkpoint - restored),
-            "output",
+        *(
+            Write(what, number * saved.checkpoint, layout.checkpoints, "output", phases=phases)
+            for what, number, phases in checkpoints
         ),
-        Write("result", layout.model, final + extras * (1 + job.merge), "output"),
+        Write("metrics", saved.metrics, layout.output_data, "output", phases=between("train")),
+        Write("adapter", saved.adapter, layout.model, "output", phases=last),
+        Write(f"{'merged ' * job.merge}model", saved.model, layout.model, "output", phases=last),
     ]
 
 
-def _adapter_parameters(job: Job, model: ModelFiles) -> int:
-    """A matrix of `hidden` by n gets r * (hidden + n) parameters, which is r * (hidden + its own
-    parameters / hidden). Every linear layer of a decoder has `hidden` as one of its sides."""
-    hidden = model.hidden_size
-    layers = model.dimension("num_hidden_layers", "n_layer", "n_layers", "num_layers")
-    if not (hidden and layers):
-        return model.parameters * job.lora_r // 256  # what a model as narrow as 512 would need
-    matrices = layers * (4 + 3 * model.experts)
-    fused = 2 if model.experts > 1 else 1  # PEFT doubles the rank of two matrices stored as one
-    return job.lora_r * (fused * model.parameters // hidden + matrices * hidden)
-
-
-def _checkpoints_at_peak(job: Job, steps: int | None) -> int:
-    if job.trainer_args.get("save_strategy") == "no":
+def _count_saves(job: Job, schedule: Schedule, seconds: float) -> int:
+    strategy = job.trainer_args.get("save_strategy")
+    if strategy == "no":
         return 0
-    # The trainer deletes the oldest only once the newest is written.
-    kept = job.trainer_args.get("save_total_limit", KEPT_CHECKPOINTS)
-    if steps is None:
-        return (kept if isinstance(kept, int) and kept > 0 else KEPT_CHECKPOINTS) + 1
-    saves = math.ceil(steps / (job.save_steps or 1))
-    if isinstance(kept, int) and kept > 0:
-        return min(saves, kept + 1)
-    return saves if job.save_steps else min(saves, KEPT_CHECKPOINTS + 1)
+    every = job.save_steps or schedule.steps
+    if strategy == "epoch":
+        every = schedule.epoch_steps
+    elif not job.save_steps and flag(job, "load_best_model_at_end", default=False):
+        every = count(job, "eval_steps") or schedule.eval_steps
+    by_clock = 0 if job.save_steps else int(seconds * _TIMING_DOUBT / SAVE_SECONDS)
+    return min(schedule.steps, math.ceil(schedule.steps / every) + by_clock)
 
 
-def check(writes: Iterable[Write]) -> None:
-    if problems := shortfalls(writes):
-        raise InputError("\n".join(problems))
+def needed(writes: Iterable[Write]) -> int:
+    """At the peak, with headroom."""
+    return math.ceil(peak(writes).size * (1 + HEADROOM))
 
 
-def shortfalls(writes: Iterable[Write]) -> list[str]:
-    """One sentence for each file system that cannot hold all that is bound for it."""
+@dataclass(frozen=True)
+class FileSystem:
+    name: str
+    free: int
+    writes: list[Write]
+
+    @property
+    def is_short(self) -> bool:
+        return needed(self.writes) > self.free
+
+
+def file_systems(writes: Iterable[Write], written: Mapping[Path, int] = {}) -> list[FileSystem]:
+    """Those of this machine that the writes are bound for. What has been `written` of them
+    already counts as free."""
     by_device: defaultdict[int, list[Write]] = defaultdict(list)
     for write in writes:
         if write.size:
             by_device[_nearest_existing(write.path).stat().st_dev].append(write)
-    problems = []
+    found = []
     for group in by_device.values():
         place = _nearest_existing(group[0].path)
-        free = shutil.disk_usage(place).free
-        needed = with_headroom(group)
-        if needed > free:
-            mount = next(path for path in (place, *place.parents) if os.path.ismount(path))
-            parts = ", ".join(f"{write.what} {decimal(write.size)}" for write in group)
-            settings = " or ".join(dict.fromkeys(write.setting for write in group))
+        mount = next(path for path in (place, *place.parents) if os.path.ismount(path))
+        done = sum(written.get(path, 0) for path in {write.path for write in group})
+        found.append(FileSystem(str(mount), shutil.disk_usage(place).free + done, group))
+    return found
+
+
+def check(writes: Iterable[Write]) -> None:
+    if problems := shortfalls(file_systems(writes)):
+        raise InputError("\n".join(problems))
+
+
+def shortfalls(disks: Iterable[FileSystem]) -> list[str]:
+    """One sentence for each file system that cannot hold all that is bound for it."""
+    problems = []
+    for disk in disks:
+        if disk.is_short:
+            size = needed(disk.writes)
+            settings = " or ".join(dict.fromkeys(write.setting for write in disk.writes))
             problems.append(
-                f"Not enough disk space on {mount}: the job needs {decimal(needed)} ({parts}, "
-                f"plus {HEADROOM:.0%}) and {decimal(free)} is free. Free up "
-                f"{decimal(needed - free)}, or set {settings} to a folder on a larger disk."
+                f"Not enough disk space on {disk.name}: the job needs {decimal(size)} "
+                f"({peak(disk.writes)}, plus {HEADROOM:.0%}) and {decimal(disk.free)} is free. "
+                f"Free up {decimal(size - disk.free)}, or set {settings} to a folder on a larger "
+                "disk."
             )
     return problems
 

@@ -19,6 +19,7 @@ _GENERATORS = ("CausalLM", "LMHeadModel", "ForConditionalGeneration")
 @dataclass(frozen=True)
 class Limits:
     max_length: int
+    """The job's, or else the usual one."""
     context: int | None
     vocabulary: int
 

@@ -40,7 +40,6 @@ _SMALL_FILES = (
     "*.tiktoken",
     "chat_template.*",
 )
-_BYTES_PER_PARAMETER = {"float16": 2, "bfloat16": 2}
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,9 @@ class ModelFiles:
     @property
     def missing_bytes(self) -> int:
         """What the job must fetch from the Hub."""
-        sizes = self.small_files | self.weights if self.commit else {}
+        return self.missing(self.small_files | self.weights) if self.commit else 0
+
+    def missing(self, sizes: dict[str, int]) -> int:
         return sum(size for name, size in sizes.items() if not (self.folder / name).exists())
 
     @property
@@ -96,35 +97,16 @@ class ModelFiles:
         return sum(self.weights.values())
 
     @property
-    def parameters(self) -> int:
-        """An estimate from the files' size."""
-        if "quantization_config" in self.config:
-            return 2 * self.weight_bytes
-        return self.weight_bytes // self.bytes_per_parameter
-
-    @property
-    def bytes_per_parameter(self) -> int:
-        dtype = self.config.get("dtype") or self.config.get("torch_dtype")
-        return _BYTES_PER_PARAMETER.get(str(dtype), 4)
-
-    @property
-    def hidden_size(self) -> int:
-        return self.dimension("hidden_size", "n_embd", "n_embed", "d_model")
-
-    @property
-    def experts(self) -> int:
-        return self.dimension("num_local_experts", "num_experts", "n_routed_experts") or 1
-
-    def dimension(self, *names: str) -> int:
-        """A size from the config, under the first of its names that is there, or 0."""
-        config = self.config.get("text_config") or self.config
-        return next((config[name] for name in names if isinstance(config.get(name), int)), 0)
+    def tensor_names(self) -> list[str]:
+        """Those in the index, if there is one."""
+        index = next((name for name in self.small_files if name in _WEIGHTS), None)
+        return list(_read_object(self.folder / index)["weight_map"]) if index else []
 
     def check_access(self) -> None:
         """A gated repository lists its files to anyone, so ask for a weight file's headers."""
         if self.commit:
             url = hub.hf_hub_url(self.job.model, next(iter(self.weights)), revision=self.commit)
-            with _explain_hub_errors(self.job, self.access):
+            with explain_hub_errors(self.job, self.access):
                 hub.get_hf_file_metadata(url, token=self.access.token)
 
     def download(self, names: Iterable[str], advance: Callable[[int], Any] = int) -> None:
@@ -137,7 +119,7 @@ class ModelFiles:
             _copy_from_s3(self.source, missing, self.folder, self.job.region)
             return
         for name in missing:
-            with _explain_hub_errors(self.job, self.access):
+            with explain_hub_errors(self.job, self.access):
                 hub.hf_hub_download(
                     self.job.model,
                     name,
@@ -152,7 +134,7 @@ def find_model(job: Job, channel: Path | None = None, access: HubAccess = OWN_LO
     """Look at the job's model, or inside a job at its copy in `channel`."""
     commit = source = None
     if job.from_hub:
-        with _explain_hub_errors(job, access):
+        with explain_hub_errors(job, access):
             commit, folder, sizes = _list_repository(job, access)
     else:
         source = find_source("model", str(channel or job.model), job.region)
@@ -234,7 +216,7 @@ def _read_object(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def _explain_hub_errors(job: Job, access: HubAccess) -> Iterator[None]:
+def explain_hub_errors(job: Job, access: HubAccess) -> Iterator[None]:
     model, revision = job.model, job.revision
     try:
         yield

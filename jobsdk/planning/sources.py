@@ -40,6 +40,40 @@ class Source:
         return replace(self, files=files, has_others=self.has_others or files != self.files)
 
 
+class Unreadable(Exception):
+    """S3 lists an object and does not give it. The job's role may read what its caller may not."""
+
+
+class Reader:
+    """Byte ranges of the files in a folder, here or on S3. Threads may share one."""
+
+    def __init__(self, folder: str, region: str | None) -> None:
+        self._folder = folder
+        self._aws = None
+        if on_s3(folder):
+            from jobsdk.aws import clients  # slow to import, and most local jobs do without it
+
+            self._aws = clients.Aws(region)
+            self._aws.client("s3")  # now, since making a client is not safe in threads
+
+    def __call__(self, name: str, start: int, end: int) -> bytes:
+        location = self._folder + name
+        if end <= start:
+            return b""
+        if self._aws:
+            from jobsdk.aws import clients, s3
+
+            try:
+                return s3.read(self._aws, location, range(start, end))
+            except (clients.Denied, clients.Refused) as error:
+                raise Unreadable(error) from None
+        try:
+            with open(location, "rb") as file:
+                return os.pread(file.fileno(), end - start, start)
+        except OSError as error:
+            raise InputError(f"Cannot read {location}: {error.strerror}.") from None
+
+
 def find_source(setting: str, location: str, region: str | None = None) -> Source:
     if on_s3(location):
         return _find_on_s3(setting, location, region)
@@ -60,7 +94,7 @@ def find_source(setting: str, location: str, region: str | None = None) -> Sourc
 
 
 def _find_on_s3(setting: str, uri: str, region: str | None) -> Source:
-    from jobsdk.aws import clients, s3  # slow to import, and most local jobs do without it
+    from jobsdk.aws import clients, s3
 
     if not s3.split(uri)[1]:
         uri = uri.rstrip("/") + "/"

@@ -68,6 +68,14 @@ class Layout:
         return self.output_data / "metrics.jsonl"
 
     @property
+    def usage(self) -> Path:
+        return self.output_data / "usage.json"
+
+    @property
+    def worker_reports(self) -> Path:
+        return self.scratch / "reports" / self.name
+
+    @property
     def adapter(self) -> Path:
         """With `merge`, the adapter is saved here first, so a failed merge loses no training."""
         return self.output_data / "adapter"

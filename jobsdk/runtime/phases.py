@@ -1,108 +1,116 @@
 """The phases of a job. Only `train` has a process group, so no rank waits on the others."""
 
 import os
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
-import psutil
-from rich.filesize import decimal
-
-from jobsdk.data.jsonl import DataFile, SplitName, data_files, total_size
-from jobsdk.data.store import open_store
+from jobsdk.data.jsonl import data_files, data_sources
+from jobsdk.data.store import MANIFEST, Manifest
 from jobsdk.data.writer import StoreWriter
 from jobsdk.errors import InputError
 from jobsdk.job import Job
-from jobsdk.planning import disk, schedule
-from jobsdk.planning.model import ModelFiles, find_model
+from jobsdk.planning import changes
+from jobsdk.planning.amounts import Amount
+from jobsdk.planning.facts import Facts, examine
+from jobsdk.planning.forecast import Forecast, check_data
+from jobsdk.planning.here import judge
+from jobsdk.planning.machine import Machine, this_machine
+from jobsdk.planning.model import find_model
+from jobsdk.planning.recipe import Setup
 from jobsdk.progress import Meter, Progress
 from jobsdk.runtime import container, packages, restore, script, tokens
 from jobsdk.runtime.hosts import Hosts
 from jobsdk.runtime.layout import Layout
+from jobsdk.runtime.usage import Recorder
 from jobsdk.runtime.workers import read_job, run_workers
 from jobsdk.training import hardware
-
-_TRIAL_ROWS = 100
 
 
 @dataclass(frozen=True)
 class Work:
     """What the pre-flight found, for the phases after it."""
 
-    job: Job
+    facts: Facts
     layout: Layout
     hosts: Hosts
-    model: ModelFiles
-
-    @cached_property
-    def files(self) -> dict[SplitName, list[DataFile]]:
-        return data_files(self.job, self.layout)
-
-    @cached_property
-    def writer(self) -> StoreWriter:
-        return StoreWriter(self.job, self.model.folder, self.layout.store)
+    machine: Machine
+    forecast: Forecast
 
     @property
-    def processes(self) -> int:
-        return schedule.choose_processes(self.job, hardware.count_gpus(), len(self.hosts.names))
+    def job(self) -> Job:
+        return self.facts.job
+
+    def run(self, *phases: Callable[["Work"], None]) -> None:
+        """Each in turn, with a record of what they took."""
+        recorder = Recorder(self.layout, self.forecast, self.facts.model)
+        with recorder.recording(write=not self.hosts.rank):
+            for phase in phases:
+                with recorder.phase(phase.__name__):
+                    phase(self)
 
 
 def preflight(layout: Layout) -> Work:
     """Refuse all that can be known to fail without the weights."""
     Progress(phase="preflight").report()
-    job = read_job(layout)
+    job, hosts = read_job(layout), Hosts.of(layout)
     tokens.load(job.region)
     model = find_model(job, layout.channel("model"))
-    work = Work(job.replace(revision=model.commit), layout, Hosts.of(layout), model)
-    data_bytes = 0 if job.script else total_size(work.files)
-    disk.check(disk.ledger(job, model, data_bytes, layout))
+    facts = examine(job, model, {} if job.script else data_sources(job, layout))
+    # Each host decides for itself, so with several all must see the same figures.
+    machine = this_machine(hardware.find_gpus(free=len(hosts.names) == 1))
+    machine = replace(machine, hosts=len(hosts.names), bf16=hardware.has_bf16())
+    found = _require_fit(facts, machine, layout)
+    check_data(facts, found)
     model.download(model.small_files)
     if not job.script:
-        _check_training(work)
+        facts = replace(facts, job=facts.job.replace(max_length=found.max_length))
+        _check_trainer(job, layout)
     for folder in (layout.model, layout.checkpoints, layout.output_data):
         folder.mkdir(parents=True, exist_ok=True)
-    return work
+    return Work(facts, layout, hosts, machine, found)
 
 
-def _check_training(work: Work) -> None:
-    job, model = work.job, work.model
-    ram = psutil.virtual_memory().total
-    if job.merge and model.weight_bytes > ram:
-        raise InputError(
-            f"merge=true needs the whole model in RAM, {decimal(model.weight_bytes)}, and this "
-            f"machine has {decimal(ram)}. Remove merge to get the adapter alone."
-        )
-    schedule.rows_per_process(job, work.processes * len(work.hosts.names))
+def _require_fit(facts: Facts, machine: Machine, layout: Layout) -> Forecast:
+    verdict = judge(facts, machine, layout)
+    if verdict.problems:
+        raise InputError("\n".join(verdict.problems + changes.as_sentence(verdict.changes)))
+    return verdict.forecast
+
+
+def _check_trainer(job: Job, layout: Layout) -> None:
     if job.trainer_args:
         from jobsdk.training.arguments import typed_trainer_args  # slow to import
 
         typed_trainer_args(job)
     if job.reports_to_wandb and not find_spec("wandb"):
-        packages.install(packages.resolve("wandb"), work.layout.packages)
-        container.prepend(os.environ, "PYTHONPATH", work.layout.packages)
-    for files in work.files.values():
-        work.writer.try_rows(files[0], _TRIAL_ROWS)
+        packages.install(packages.resolve("wandb"), layout.packages)
+        container.prepend(os.environ, "PYTHONPATH", layout.packages)
 
 
 def fetch(work: Work) -> None:
     Progress(phase="fetch").report()
-    work.model.download(work.model.weights, Meter("fetch", work.model.missing_bytes).advance)
+    model = work.facts.model
+    model.download(model.weights, Meter("fetch", model.missing_bytes).advance)
 
 
 def prepare(work: Work) -> None:
     Progress(phase="prepare").report()
-    manifest = work.writer.write(work.files)
+    writer = StoreWriter(work.job, work.facts.model.folder, work.layout.store)
+    manifest = writer.write(data_files(work.job, work.layout))
     restore.restore(work.layout, manifest.fingerprint, first_host=work.hosts.rank == 0)
 
 
 def train(work: Work) -> None:
-    # The steps now have a bound, and a download can take long enough for the disk to change.
-    documents = len(open_store(work.layout.store, packed=False))
-    steps = schedule.count_steps(work.job, documents)
-    disk.check(disk.results(work.job, work.model, work.layout, steps))
+    # The data's size is exact by now, and a download takes long enough for the disk to change.
+    manifest = Manifest.load(work.layout.store / MANIFEST)
+    amounts = {name: Amount.stored(split) for name, split in manifest.splits.items()}
+    facts = replace(work.facts, missing_bytes=0, counted={manifest.max_length: amounts})
+    setup = _require_fit(facts, work.machine, work.layout).fit.recipe.setup
     Progress(phase="load").report()
-    arguments = (work.job, work.layout, work.model.folder, work.hosts, work.processes)
-    run_workers("jobsdk.training.train", *arguments)
+    run_workers(
+        "jobsdk.training.train", work.job, work.layout, facts.model.folder, work.hosts, setup
+    )
 
 
 def export(work: Work) -> None:
@@ -110,7 +118,8 @@ def export(work: Work) -> None:
         return
     Progress(phase="export").report()
     if work.job.merge:
-        run_workers("jobsdk.training.merge", work.job, work.layout, work.model.folder, Hosts(), 1)
+        folder = work.facts.model.folder
+        run_workers("jobsdk.training.merge", work.job, work.layout, folder, Hosts(), Setup())
     # The config goes last: until it is there, no library takes the folder for a model.
     files = work.layout.staged_model.iterdir()
     for file in sorted(files, key=lambda f: f.name in ("config.json", "adapter_config.json")):
@@ -119,4 +128,4 @@ def export(work: Work) -> None:
 
 def run_script(work: Work) -> None:
     Progress(phase="script").report()
-    script.run(work.job, work.layout, work.model.folder, work.hosts, hardware.count_gpus())
+    script.run(work.job, work.layout, work.facts.model.folder, work.hosts, len(work.machine.gpus))

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ import psutil
 
 from jobsdk.errors import JobsdkError
 from jobsdk.job import Job
+from jobsdk.planning.recipe import Setup
 from jobsdk.runtime import outcome
 from jobsdk.runtime.hosts import Hosts
 from jobsdk.runtime.layout import Layout
@@ -30,18 +32,19 @@ def read_job(layout: Layout) -> Job:
 
 
 def run_workers(
-    module: str, job: Job, layout: Layout, model: Path, hosts: Hosts, processes: int
+    module: str, job: Job, layout: Layout, model: Path, hosts: Hosts, setup: Setup
 ) -> None:
-    """Run `module` to its end in each of `processes`."""
+    """Run `module` to its end in each of the processes."""
     environment = hosts.variables() | dict(os.environ)
     environment |= {_LEADER: str(os.getpid()), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if not job.trust_remote_code:
         # All is fetched by now, and bitsandbytes 0.51 would download a kernel as it is imported.
         environment["HF_HUB_OFFLINE"] = "1"
-    if processes == 1:
+    if setup.processes == 1 and setup.placement != "spread":
         # Trainer spreads one process over all the GPUs that it sees, which TRL refuses.
         environment["CUDA_VISIBLE_DEVICES"] = os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    command = [*hosts.python(processes), "-m", module, str(model), job.revision or ""]
+    decided = {"revision": job.revision, "model": str(model), "setup": asdict(setup)}
+    command = [*hosts.python(setup.processes), "-m", module, json.dumps(decided)]
     code = wait_for(subprocess.Popen(command, env=environment))
     if code and layout.failure.exists():
         raise outcome.WorkerFailed
@@ -67,15 +70,16 @@ def describe_exit(code: int) -> str:
     return f"was killed by signal {-code}." if code < 0 else f"exited with code {code}."
 
 
-def be_worker(main: Callable[[Job, Layout, Path], None]) -> None:
+def be_worker(main: Callable[[Job, Layout, Path, Setup], None]) -> None:
     """The other side of `run_workers`."""
     leader = psutil.Process(int(os.environ[_LEADER]))
     threading.Thread(target=_end_with, args=[leader], daemon=True).start()
     _keep_socket_paths_short()
     layout = Layout.from_environment()
     try:
-        model, revision = sys.argv[1:]
-        main(read_job(layout).replace(revision=revision or None), layout, Path(model))
+        decided = json.loads(sys.argv[1])
+        job = read_job(layout).replace(revision=decided["revision"])
+        main(job, layout, Path(decided["model"]), Setup(**decided["setup"]))
     except outcome.Stopped:
         sys.exit(outcome.STOPPED)
     except Exception as error:

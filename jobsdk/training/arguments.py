@@ -43,12 +43,12 @@ def compute_dtype(job: Job) -> torch.dtype:
 
 
 def make_config(job: Job, schedule: Schedule, layout: Layout, *, evaluate: bool) -> SFTConfig:
+    """The micro-batch is settled afterwards, on the real device."""
     on_gpu = hardware.count_gpus() > 0
     default_rate = 2e-5 if job.method == "full" else 2e-4
     defaults = {
         "use_cpu": not on_gpu,
         "bf16": compute_dtype(job) == torch.bfloat16,
-        "per_device_eval_batch_size": schedule.micro_batch,
         "eval_strategy": "steps" if evaluate else "no",
         "eval_steps": schedule.eval_steps,
         "warmup_steps": schedule.steps * 3 // 100,
@@ -63,8 +63,6 @@ def make_config(job: Job, schedule: Schedule, layout: Layout, *, evaluate: bool)
     decided = {
         "output_dir": str(layout.checkpoints),
         "max_steps": schedule.steps,
-        "per_device_train_batch_size": schedule.micro_batch,
-        "gradient_accumulation_steps": schedule.accumulation,
         "learning_rate": default_rate if job.learning_rate is None else job.learning_rate,
         "seed": job.seed,
         "logging_steps": schedule.logging_steps,

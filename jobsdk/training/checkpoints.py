@@ -5,16 +5,17 @@ import time
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from jobsdk.data.store import Store
 from jobsdk.errors import JobsdkError
+from jobsdk.folders import size_of
 from jobsdk.job import Job
-from jobsdk.runtime import restore
+from jobsdk.planning.schedule import SAVE_SECONDS
+from jobsdk.runtime import deadline, restore
 from jobsdk.runtime.layout import Layout
 from jobsdk.training.trainer import StoreTrainer
-
-SAVE_SECONDS = 600
 
 
 class Checkpoints(TrainerCallback):
@@ -25,17 +26,25 @@ class Checkpoints(TrainerCallback):
         self._store = store
         self._saved = time.monotonic()
         self._signalled = False
+        self._before_save = 0
         self.stopped = False
+        self.out_of_time = False
+        self.peak_bytes = 0
+        """The most that the checkpoints have taken of the disk."""
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
 
-    def on_step_end(self, args: Any, _: TrainerState, control: TrainerControl, **__: Any) -> None:
+    def on_step_end(
+        self, args: Any, state: TrainerState, control: TrainerControl, **__: Any
+    ) -> None:
         due = not self._job.save_steps and time.monotonic() - self._saved >= SAVE_SECONDS
         # Each rank has its own clock and its own signal, and they must act at the same step.
         accelerator = self._trainer.accelerator
-        votes = torch.tensor([int(self._signalled), int(due)], device=accelerator.device)
-        self.stopped, due = map(bool, accelerator.reduce(votes, "sum").tolist())
+        late = deadline.has_passed() and state.global_step < state.max_steps
+        votes = torch.tensor([self._signalled, late, due], device=accelerator.device).int()
+        self.stopped, self.out_of_time, due = map(bool, accelerator.reduce(votes, "sum").tolist())
+        self.stopped |= self.out_of_time
         if self.stopped:
             control.should_training_stop = True
             control.should_evaluate = False
@@ -43,11 +52,13 @@ class Checkpoints(TrainerCallback):
             control.should_save = True
         if control.should_save or control.should_training_stop:
             self._refuse_non_finite_weights()
+            self._before_save = size_of(self._layout.checkpoints)
 
     def _refuse_non_finite_weights(self) -> None:
         """A step's loss is measured before its update, so it can be finite when they are not."""
         trained = (p for p in self._trainer.model.parameters() if p.requires_grad)
-        if not all(parameter.isfinite().all() for parameter in trained):
+        own = (p.to_local() if isinstance(p, DTensor) else p for p in trained)
+        if not all(parameter.isfinite().all() for parameter in own):
             raise JobsdkError(
                 f"The weights are not finite at step {self._trainer.state.global_step}, so "
                 "training has diverged and no model was exported. Lower learning_rate."
@@ -58,3 +69,5 @@ class Checkpoints(TrainerCallback):
         self._saved = time.monotonic()
         if state.is_world_process_zero:
             restore.seal(self._layout, state.global_step, self._job, self._store)
+            newest = size_of(self._layout.checkpoints / f"checkpoint-{state.global_step}")
+            self.peak_bytes = max(self.peak_bytes, self._before_save + newest)

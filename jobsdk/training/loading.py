@@ -1,25 +1,44 @@
 """Load the model for a method, and check that it is what was asked for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from bitsandbytes.nn import Linear4bit
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    PreTrainedModel,
+    set_seed,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from transformers.models.falcon import modeling_falcon
 from transformers.pytorch_utils import Conv1D
 
 from jobsdk.errors import InputError, JobsdkError
 from jobsdk.job import Job
+from jobsdk.planning.recipe import Setup
 from jobsdk.progress import note
 
 # Not all, because an expert router is a small linear layer that is rightly left alone.
 _MIN_CONVERTED = 0.98
 
 
-def load_model(job: Job, folder: Path, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+def load_model(
+    job: Job, folder: Path, dtype: torch.dtype, devices: Sequence[torch.device], setup: Setup
+) -> PreTrainedModel:
+    """Onto the first of `devices`, or spread over them. For FSDP it stays in its mapped files
+    until it is sharded, unless it must be quantised."""
+    sharded = setup.placement == "fsdp"
+    device_map = {"": torch.device("cpu") if sharded and job.method != "qlora" else devices[0]}
+    if setup.placement == "spread":
+        device_map = _spread(job, folder, devices, setup.layers)
+    # Trained weights are in fp32: a small update is lost in the rounding of bf16.
+    full_dtype = "auto" if sharded else torch.float32
     quantise = {}
     if job.method == "qlora":
         quantise["quantization_config"] = BitsAndBytesConfig(
@@ -27,13 +46,13 @@ def load_model(job: Job, folder: Path, dtype: torch.dtype, device: torch.device)
             bnb_4bit_quant_type="nf4",
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=dtype,
+            bnb_4bit_quant_storage=dtype if sharded else torch.uint8,  # FSDP shards only floats
         )
     with _quantisable_falcon():
         model, report = AutoModelForCausalLM.from_pretrained(
             folder,
-            # Trained weights stay in fp32: a small update is lost in the rounding of bf16.
-            dtype=torch.float32 if job.method == "full" else dtype,
-            device_map={"": device},
+            dtype=full_dtype if job.method == "full" else dtype,
+            device_map=device_map,
             trust_remote_code=job.trust_remote_code,
             output_loading_info=True,
             **quantise,
@@ -50,6 +69,49 @@ def load_model(job: Job, folder: Path, dtype: torch.dtype, device: torch.device)
         check_quantised(model)
         _keep_trainable_on_cpu(model)
     return model
+
+
+def add_adapters(model: PreTrainedModel, job: Job) -> PeftModel:
+    set_seed(job.seed)
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        target_modules="all-linear",
+        r=job.lora_r,
+        lora_alpha=job.lora_alpha or 2 * job.lora_r,
+        lora_dropout=job.lora_dropout,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        revision=job.revision,
+    )
+    adapted = get_peft_model(model, config)
+    # PEFT noted the folder that the model was loaded from, which only this job has.
+    adapted.active_peft_config.base_model_name_or_path = job.model
+    return adapted
+
+
+def layers_of(model: PreTrainedModel) -> Any:
+    """The name of the decoder's stack of layers, and the stack."""
+    stacks = (pair for pair in model.named_modules() if isinstance(pair[1], torch.nn.ModuleList))
+    return max(stacks, key=lambda pair: sum(p.numel() for p in pair[1].parameters()))
+
+
+def _spread(
+    job: Job, folder: Path, devices: Sequence[torch.device], counts: Sequence[int]
+) -> dict[str, torch.device]:
+    """So many layers on each device, and all else on the first, where the trainer is."""
+    trusted = {"trust_remote_code": job.trust_remote_code}
+    with torch.device("meta"):
+        empty = AutoModelForCausalLM.from_config(
+            AutoConfig.from_pretrained(folder, **trusted), **trusted
+        )
+    stack, layers = layers_of(empty)
+    places = [device for device, count in zip(devices, counts, strict=True) for _ in range(count)]
+    placed = {f"{stack}.{n}": places[n * len(places) // len(layers)] for n in range(len(layers))}
+    path = stack.split(".")
+    for depth in range(len(path)):
+        parent = empty.get_submodule(".".join(path[:depth]))
+        beside = [*parent._modules, *parent._parameters, *parent._buffers]
+        placed |= {".".join([*path[:depth], n]): devices[0] for n in beside if n != path[depth]}
+    return placed
 
 
 @contextmanager

@@ -7,11 +7,12 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from jobsdk.data.encoding import load_tokenizer
 from jobsdk.job import Job
+from jobsdk.planning.recipe import Setup
 from jobsdk.runtime.layout import Layout
 from jobsdk.runtime.workers import be_worker
 
 
-def merge(job: Job, layout: Layout, folder: Path) -> None:
+def merge(job: Job, layout: Layout, folder: Path, _: Setup) -> None:
     base = AutoModelForCausalLM.from_pretrained(
         folder, dtype="auto", trust_remote_code=job.trust_remote_code
     )

@@ -1,44 +1,66 @@
 """One rank of training, from the store to a saved model."""
 
-import os
+from datetime import timedelta
 from pathlib import Path
 
 import torch
+from accelerate import PartialState
 from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from jobsdk.data.encoding import load_tokenizer
 from jobsdk.data.store import Manifest, open_store
+from jobsdk.errors import JobsdkError
 from jobsdk.job import Job
+from jobsdk.planning.recipe import Setup, count
 from jobsdk.planning.schedule import make_schedule, worth_packing
 from jobsdk.progress import note
-from jobsdk.runtime import restore
+from jobsdk.runtime import deadline, restore
 from jobsdk.runtime.layout import Layout
 from jobsdk.runtime.outcome import Stopped
+from jobsdk.runtime.usage import report_worker
 from jobsdk.runtime.workers import be_worker
 from jobsdk.training import hardware
 from jobsdk.training.arguments import compute_dtype, make_config
 from jobsdk.training.checkpoints import Checkpoints
 from jobsdk.training.isolation import keeps_documents_apart
-from jobsdk.training.loading import load_model
+from jobsdk.training.loading import add_adapters, load_model
+from jobsdk.training.probe import settle_micro_batch
 from jobsdk.training.reporting import Reporting
+from jobsdk.training.sharding import ShardedTrainer, shard
 from jobsdk.training.trainer import StoreTrainer
 
+_TIMEOUT_SECONDS = 1800  # the trainer's own
 
-def train(job: Job, layout: Layout, folder: Path) -> None:
-    trainer, checkpoints = build_trainer(job, layout, folder)
-    trainer.train(resume_from_checkpoint=restore.newest_checkpoint(layout))
+
+def train(job: Job, layout: Layout, folder: Path, setup: Setup) -> None:
+    trainer, checkpoints = build_trainer(job, layout, folder, setup)
+    try:
+        trainer.train(resume_from_checkpoint=restore.newest_checkpoint(layout))
+    finally:
+        report_worker(layout, gpu=hardware.peak_gpu_bytes(), checkpoints=checkpoints.peak_bytes)
+    if checkpoints.out_of_time:
+        trainer.accelerator.wait_for_everyone()  # the first rank to fail ends the others
+        raise JobsdkError(deadline.REACHED)
     if checkpoints.stopped:
         raise Stopped
-    if trainer.is_world_process_zero():
-        _save(trainer, job, folder, layout.adapter if job.merge else layout.staged_model)
+    _save(trainer, job, folder, layout.adapter if job.merge else layout.staged_model)
     trainer.accelerator.end_training()
 
 
-def build_trainer(job: Job, layout: Layout, folder: Path) -> tuple[StoreTrainer, Checkpoints]:
-    dtype, device = compute_dtype(job), hardware.device()
+def build_trainer(
+    job: Job, layout: Layout, folder: Path, setup: Setup
+) -> tuple[StoreTrainer, Checkpoints]:
+    dtype, devices = compute_dtype(job), hardware.devices(len(setup.layers))
+    device, sharded = devices[0], setup.placement == "fsdp"
     if device.type == "cuda":
         torch.cuda.set_device(device)  # or every rank would take memory on the first GPU too
-    model = load_model(job, folder, dtype, device)
+    model = load_model(job, folder, dtype, devices, setup)
+    if job.method != "full":
+        model = add_adapters(model, job)
+    if sharded:
+        timeout = timedelta(seconds=count(job, "ddp_timeout") or _TIMEOUT_SECONDS)
+        PartialState(cpu=device.type == "cpu", timeout=timeout)  # it starts the process group
+        shard(model, job, dtype, device)
     tokenizer = load_tokenizer(folder, job.trust_remote_code)
     packed = _should_pack(job, model, len(open_store(layout.store)))
     rows = open_store(layout.store, job.seed, packed=packed)
@@ -47,17 +69,21 @@ def build_trainer(job: Job, layout: Layout, folder: Path) -> tuple[StoreTrainer,
         held_out = open_store(layout.store, split="eval", packed=packed)
     _adopt_format(model, tokenizer, rows.manifest)
 
-    longest = rows.manifest.max_length if packed else rows.split.longest_document
-    schedule = make_schedule(job, len(rows), longest, int(os.environ.get("WORLD_SIZE", 1)))
+    schedule = make_schedule(job, len(rows))
     config = make_config(job, schedule, layout, evaluate=held_out is not None)
-    trainer = StoreTrainer(job, model, tokenizer, config, rows, held_out)
+    kind = ShardedTrainer if sharded else StoreTrainer
+    trainer = kind(job, model, tokenizer, config, rows, held_out)
+    longest = max(split.longest_document for split in rows.manifest.splits.values())
+    full_row = min(rows.manifest.max_length, rows.split.tokens)
+    settle_micro_batch(trainer, job, setup, max(longest, full_row * packed))
     checkpoints = Checkpoints(trainer, job, rows, layout)
     trainer.add_callback(checkpoints)  # first, since Reporting follows what it decides
     trainer.add_callback(Reporting(trainer, layout.metrics, len(rows) / job.batch_size))
     note(
         f"{schedule.steps:,} steps of {job.batch_size} {'packed' if packed else 'unpacked'} rows "
         f"({schedule.steps * job.batch_size / len(rows):.2f} epochs), on {device.type} in "
-        f"{str(dtype).removeprefix('torch.')}."
+        f"{str(dtype).removeprefix('torch.')}: placement {setup.placement}, micro-batch "
+        f"{config.per_device_train_batch_size}."
     )
     return trainer, checkpoints
 
@@ -87,11 +113,18 @@ def _adopt_format(
 
 def _save(trainer: StoreTrainer, job: Job, base: Path, destination: Path) -> None:
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    stored = AutoConfig.from_pretrained(base, trust_remote_code=job.trust_remote_code)
+    dtype = stored.dtype or torch.float32
+    gathered = trainer.whole_weights(dtype)
+    if not trainer.is_world_process_zero():
+        return
     if job.method == "full":
-        stored = AutoConfig.from_pretrained(base, trust_remote_code=job.trust_remote_code)
-        model.to(stored.dtype or torch.float32)
+        if not gathered:
+            model.to(dtype)
         model.config.use_cache = True  # the trainer turned it off
-        model.save_pretrained(destination)
+        model.save_pretrained(destination, state_dict=gathered)
+        model.config.dtype, model.config.architectures = dtype, stored.architectures
+        model.config.save_pretrained(destination)  # it had noted those of the sharded model
     else:
         # The default asks the Hub whether the vocabulary was resized. It never is.
         model.save_pretrained(destination, save_embedding_layers=False)

@@ -1,13 +1,12 @@
 """TRL's `SFTTrainer`, fed from a store."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 import torch
 from datasets import Dataset
-from peft import LoraConfig
 from transformers import EvalPrediction, PreTrainedModel, PreTrainedTokenizerBase, PrinterCallback
-from transformers.pytorch_utils import Conv1D
 from trl import SFTConfig, SFTTrainer
 
 from jobsdk.data.store import Store
@@ -51,24 +50,58 @@ class StoreTrainer(SFTTrainer):
             processing_class=tokenizer,
             train_dataset=placeholder,
             eval_dataset=placeholder if evaluation else None,
-            peft_config=None if job.method == "full" else _lora(job, model),
             compute_metrics=_loss_per_token,
         )
         self.train_dataset = Rows(train, config.max_steps * job.batch_size)
         self.eval_dataset = Rows(evaluation, len(evaluation)) if evaluation else None
+        self.packed, self.full = train.packed, job.method == "full"
+        self._own_eval_batch = "per_device_eval_batch_size" in job.trainer_args
         self.remove_callback(PrinterCallback)
         # TRL casts the adapters of a quantised model to bf16, which rounds small updates away.
         for parameter in self.model.parameters():
-            if parameter.requires_grad:
+            if parameter.requires_grad and parameter.dtype != torch.float32:
                 parameter.data = parameter.data.float()
         # TRL computes the loss itself, so it can weigh every token of a step alike on any model.
         self.model_accepts_loss_kwargs = True
-        if job.method != "full":
-            # PEFT noted the folder that the model was loaded from, which only this job has.
-            self.model.active_peft_config.base_model_name_or_path = job.model
         self.data_collator: Any = _Counting(self.data_collator)
         self.tokens_seen = 0
         """Tokens that this process has trained on, without padding."""
+
+    def set_micro_batch(self, rows: int, accumulation: int) -> None:
+        self._train_batch_size = self.args.per_device_train_batch_size = rows
+        self.args.gradient_accumulation_steps = accumulation
+        if not self._own_eval_batch:
+            self.args.per_device_eval_batch_size = rows
+
+    def enable_recomputation(self) -> None:
+        """As `train` will, for a step that is tried before it."""
+        if self.args.activation_checkpointing:
+            options = dict(self.args.activation_checkpointing_kwargs or {})
+            own = {key: options.pop(key) for key in ("every_n_layers", "offload") if key in options}
+            self.model.activation_checkpointing_enable(options or None, **own)
+
+    def whole_weights(self, dtype: torch.dtype | None = None) -> dict[str, torch.Tensor] | None:
+        """What to save, if the model does not hold it itself. All ranks must call it."""
+        return None
+
+    def _load_from_checkpoint(self, checkpoint: str, model: Any = None) -> None:
+        """transformers 5.27 saves a mixture's experts under other names than it trains them, and
+        `Trainer` passes over the names that it does not find. So the model's own loader reads it."""
+        if not self.full:
+            super()._load_from_checkpoint(checkpoint, model)
+            return
+        kind = next(c for c in type(self.model).__mro__ if not c.__name__.startswith("FSDP"))
+        stored = kind.from_pretrained(
+            checkpoint, config=deepcopy(self.model.config), dtype=torch.float32
+        )
+        self._set_weights({name: value.detach() for name, value in stored.named_parameters()})
+
+    def _load_best_model(self) -> None:
+        self._load_from_checkpoint(self.state.best_model_checkpoint)
+
+    def _set_weights(self, stored: dict[str, torch.Tensor]) -> None:
+        for name, parameter in self.model.named_parameters():
+            parameter.detach().copy_(stored[name])
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, trained_tokens = super().get_batch_samples(*args, **kwargs)
@@ -98,15 +131,3 @@ class _Counting:
 
 def _loss_per_token(rows: EvalPrediction) -> dict[str, float]:
     return {"loss": float(rows.predictions.sum(dtype="float64") / rows.label_ids.sum())}
-
-
-def _lora(job: Job, model: PreTrainedModel) -> LoraConfig:
-    return LoraConfig(
-        task_type="CAUSAL_LM",
-        target_modules="all-linear",
-        r=job.lora_r,
-        lora_alpha=job.lora_alpha or 2 * job.lora_r,
-        lora_dropout=job.lora_dropout,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        revision=job.revision,
-    )

@@ -9,13 +9,13 @@ from jobsdk.aws import s3
 from jobsdk.aws.account import Account
 from jobsdk.aws.clients import Aws, Denied, Refused
 from jobsdk.backends.records import Record
-from jobsdk.backends.sagemaker.request import Placement, build_request
+from jobsdk.backends.sagemaker.offers import Offer
+from jobsdk.backends.sagemaker.request import Booking, build_request
 from jobsdk.backends.sagemaker.staging import stage
 from jobsdk.backends.sagemaker.validation import check_request
 from jobsdk.errors import InputError, JobsdkError, Unreachable
 from jobsdk.keys import on_s3
 from jobsdk.planning.facts import Facts
-from jobsdk.planning.instances import Instance
 from jobsdk.remedies import with_remedy
 
 _RUNTIME_QUOTA = re.compile(r"Longest run time for a training job'? is (\d+)")
@@ -24,12 +24,12 @@ _RUNTIME_QUOTA = re.compile(r"Longest run time for a training job'? is (\d+)")
 class Launch:
     """Making one only reads from AWS. `upload` and `create` write."""
 
-    def __init__(
-        self, facts: Facts, name: str, instance: Instance, volume_gb: int, secrets: tuple[str, ...]
-    ) -> None:
+    def __init__(self, facts: Facts, name: str, offer: Offer, secrets: tuple[str, ...]) -> None:
         self.aws = Aws(facts.job.region)
         self._account = Account(self.aws)
-        self.job = job = facts.job.replace(region=self.aws.region, instance_type=instance.name)
+        self.job = job = facts.job.replace(
+            region=self.aws.region, instance_type=offer.instance.name
+        )
         role = self._account.find_role(job.role)
         given = {"output": job.output, "scratch": job.scratch}
         given |= {source.setting: source.folder for source in facts.channels.values()}
@@ -44,10 +44,10 @@ class Launch:
             output = str(job.output).rstrip("/") + "/"
         inputs = job.scratch if on_s3(job.scratch) else f"s3://{s3.split(output)[0]}/jobsdk/inputs"
         self.staging = stage(replace(facts, job=job), str(inputs).rstrip("/") + "/")
-        self._placement = Placement(
-            name, self.aws.region, role, output, self.staging.channels, instance, volume_gb, secrets
+        self._booking = Booking(
+            name, self.aws.region, role, output, self.staging.channels, offer, secrets
         )
-        self.request = build_request(job, self._placement)
+        self.request = build_request(job, self._booking)
         check_request(self.request, self.aws.client("sagemaker").meta.service_model)
 
     def upload(self) -> None:
@@ -68,8 +68,8 @@ class Launch:
                 quota = _RUNTIME_QUOTA.search(str(refusal))
                 if not quota or self.job.max_runtime_in_seconds:
                     raise
-                shorter = self.job.replace(max_runtime_in_seconds=int(quota[1]))
-                self._send(build_request(shorter, self._placement))
+                shorter = replace(self._booking.offer, runtime_limit=int(quota[1]))
+                self._send(build_request(self.job, replace(self._booking, offer=shorter)))
         except InputError as refusal:
             record.discard()
             raise InputError(with_remedy(str(refusal))) from None

@@ -5,17 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from jobsdk.backends import images
+from jobsdk.backends.sagemaker.offers import Offer
 from jobsdk.backends.sagemaker.staging import Channel
 from jobsdk.combinations import MAX_RUNTIME_SECONDS
 from jobsdk.job import Job
 from jobsdk.planning.code import ENTRY_SCRIPT
-from jobsdk.planning.instances import Instance
 from jobsdk.progress import LOG_METRICS, METRICS_PREFIX
-from jobsdk.runtime import container, tokens
+from jobsdk.runtime import container, deadline, tokens
 from jobsdk.runtime.layout import DEFAULT_ROOT
 
 MODEL = "JOBSDK_MODEL"
 """Names the model to a machine that has only the job's description."""
+PRICE = "JOBSDK_USD_PER_HOUR"
+"""Of one instance at launch, if AWS gave it."""
 _SPOT_WAIT_SECONDS = 24 * 3600
 _METRICS = {
     "train:step": "step",
@@ -27,7 +29,7 @@ _METRICS = {
 
 
 @dataclass(frozen=True)
-class Placement:
+class Booking:
     """What was looked up or decided for one launch."""
 
     name: str
@@ -36,25 +38,28 @@ class Placement:
     output: str
     """An s3:// prefix, under which the job gets a folder of its name."""
     channels: Mapping[str, Channel]
-    instance: Instance
-    volume_gb: int
+    offer: Offer
     secrets: tuple[str, ...]
 
 
-def build_request(job: Job, placement: Placement) -> dict[str, Any]:
-    instance = placement.instance
+def build_request(job: Job, booking: Booking) -> dict[str, Any]:
+    offer, instance = booking.offer, booking.offer.instance
     environment = (
         job.environment | container.variables() | {LOG_METRICS: "1", MODEL: job.model[-512:]}
     )
-    if placement.secrets:
-        environment[tokens.SECRETS] = ",".join(placement.secrets)
+    if offer.live_price and offer.usd_per_hour:
+        environment[PRICE] = str(offer.usd_per_hour.low / job.instance_count)
+    if offer.stop_after:
+        environment[deadline.STOP_AFTER] = str(offer.stop_after)
+    if booking.secrets:
+        environment[tokens.SECRETS] = ",".join(booking.secrets)
     start_of_line = METRICS_PREFIX.replace("[", r"\[").replace("]", r"\]")
     request = {
-        "TrainingJobName": placement.name,
-        "RoleArn": placement.role,
+        "TrainingJobName": booking.name,
+        "RoleArn": booking.role,
         "AlgorithmSpecification": {
             "TrainingImage": job.image
-            or images.regional_image(placement.region, gpu=instance.gpus > 0),
+            or images.regional_image(booking.region, gpu=instance.gpus > 0),
             "TrainingInputMode": "File",
             # With no shell in between, SIGTERM reaches the job.
             "ContainerEntrypoint": ["python3", f"{container.CODE}/{ENTRY_SCRIPT}"],
@@ -63,26 +68,26 @@ def build_request(job: Job, placement: Placement) -> dict[str, Any]:
                 for name, key in _METRICS.items()
             ],
         },
-        "InputDataConfig": [_channel(*item) for item in placement.channels.items()],
+        "InputDataConfig": [_channel(*item) for item in booking.channels.items()],
         "OutputDataConfig": {
-            "S3OutputPath": placement.output,
+            "S3OutputPath": booking.output,
             "CompressionType": "NONE",  # gzip takes hours of billed time on a large model
             "KmsKeyId": job.kms_key_id,
         },
         "CheckpointConfig": {
-            "S3Uri": f"{placement.output}{placement.name}/checkpoints/",
+            "S3Uri": f"{booking.output}{booking.name}/checkpoints/",
             "LocalPath": f"{DEFAULT_ROOT}/checkpoints",
         },
         "ResourceConfig": {
             "InstanceType": instance.name,
             "InstanceCount": job.instance_count,
-            "VolumeSizeInGB": placement.volume_gb,
+            "VolumeSizeInGB": offer.volume_gb,
             # An NVMe disk has a key of its own in hardware, and AWS refuses another.
             "VolumeKmsKeyId": None if instance.nvme_gb else job.kms_key_id,
             "KeepAlivePeriodInSeconds": job.keep_alive_period_in_seconds,
             "TrainingPlanArn": job.training_plan_arn,
         },
-        "StoppingCondition": _stopping_condition(job),
+        "StoppingCondition": _stopping_condition(job, offer.runtime_limit),
         "EnableManagedSpotTraining": job.spot,
         "EnableNetworkIsolation": job.enable_network_isolation,
         "Environment": environment,
@@ -103,9 +108,9 @@ def _channel(name: str, channel: Channel) -> dict[str, Any]:
     }
 
 
-def _stopping_condition(job: Job) -> dict[str, int | None]:
+def _stopping_condition(job: Job, limit: int | None) -> dict[str, int | None]:
     wait = job.max_wait_time_in_seconds
-    runtime = job.max_runtime_in_seconds or min(MAX_RUNTIME_SECONDS, wait or MAX_RUNTIME_SECONDS)
+    runtime = min(filter(None, (limit, wait, MAX_RUNTIME_SECONDS)))
     if job.spot and not wait:
         wait = min(runtime + _SPOT_WAIT_SECONDS, MAX_RUNTIME_SECONDS)
     return {"MaxRuntimeInSeconds": runtime, "MaxWaitTimeInSeconds": wait}

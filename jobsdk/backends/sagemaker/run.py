@@ -15,7 +15,7 @@ from jobsdk.aws.clients import Aws, Denied, Refused
 from jobsdk.backends import output
 from jobsdk.backends.records import SAGEMAKER_PREFIX, Record
 from jobsdk.backends.sagemaker.logs import CloudLog
-from jobsdk.backends.sagemaker.request import MODEL
+from jobsdk.backends.sagemaker.request import MODEL, PRICE
 from jobsdk.errors import JobsdkError, Unreachable
 from jobsdk.folders import filling, holds_data
 from jobsdk.keys import on_s3
@@ -23,11 +23,12 @@ from jobsdk.planning import disk
 from jobsdk.planning.instances import instances
 from jobsdk.progress import METRICS_PREFIX, Progress
 from jobsdk.remedies import with_remedy
+from jobsdk.runtime import deadline
 from jobsdk.status import State, Status
 
 _STATES: dict[str, State] = {"Completed": "completed", "Failed": "failed", "Stopped": "stopped"}
 _LIMITS = {
-    "MaxRuntimeExceeded": "It reached its time limit. Raise max_runtime_in_seconds.",
+    "MaxRuntimeExceeded": deadline.REACHED,
     "MaxWaitTimeExceeded": (
         "It waited too long for spot capacity. Raise max_wait_time_in_seconds, or remove spot."
     ),
@@ -114,6 +115,12 @@ class SageMakerRun:
                 metrics.append(logged)
         return metrics
 
+    def read_usage(self) -> bytes | None:
+        results = self._results(self._describe())
+        with suppress(Refused):
+            return s3.read(self._aws, f"{results}output/data/usage.json") if results else None
+        return None
+
     def stop(self) -> None:
         while (status := self._describe()["TrainingJobStatus"]) not in _STATES:
             if status == "InProgress":
@@ -144,7 +151,7 @@ class SageMakerRun:
         if not sizes:
             raise JobsdkError(f"Run {self.record.id} has no model in {prefix}.")
         total = sum(sizes.values())
-        disk.check([disk.Write("model", folder, total, "the destination")])
+        disk.check([disk.Write("model", total, folder, "the destination")])
         with filling(folder, "destination"), s3.progress_bar("Downloading", total) as advance:
             s3.download(self._aws, prefix, sizes, folder, advance)
         return folder
@@ -187,6 +194,8 @@ def _ending(job: dict[str, Any]) -> tuple[State, str | None, int | None]:
     if state != "failed":
         return state, None, int(state == "stopped")
     reason = job.get("FailureReason") or "SageMaker gave no reason."
+    if deadline.REACHED in reason:  # it stopped itself, to have the time to save
+        return "stopped", deadline.REACHED, 1
     # The job's own words come wrapped, as in "AlgorithmError: ..., exit code: 2".
     own = re.fullmatch(r"AlgorithmError: (.+?)(?:, exit code: (\d+))?", reason, re.DOTALL)
     return state, with_remedy(own[1] if own else reason), 2 if own and own[2] == "2" else 1
@@ -200,7 +209,8 @@ def _bill(job: dict[str, Any]) -> dict[str, Any]:
     if seconds is None:
         now = job.get("TrainingEndTime") or datetime.now(UTC)
         seconds = int((now - job.get("TrainingStartTime", now)).total_seconds())
-    price = instances()[name].usd_per_hour if name in instances() else None
+    listed = instances()[name].usd_per_hour if name in instances() else None
+    price = float(job.get("Environment", {}).get(PRICE, 0)) or listed
     return {
         "instance_type": name,
         "instance_count": count,

@@ -13,11 +13,8 @@ from jobsdk.aws.clients import Aws, Denied
 from jobsdk.keys import on_s3
 from jobsdk.planning.code import own_code
 from jobsdk.planning.facts import Facts
+from jobsdk.planning.forecast import is_streamed
 from jobsdk.planning.sources import Source
-
-# File mode copies about 10 GB a billed minute, and needs the disk. Data is read once, in order,
-# which FastFile does well. Weights are mapped into memory, which it does badly.
-FAST_FILE_BYTES = 50 * 10**9
 
 
 @dataclass(frozen=True)
@@ -25,10 +22,6 @@ class Channel:
     uri: str
     kind: Literal["S3Prefix", "ManifestFile"] = "S3Prefix"
     mode: Literal["File", "FastFile"] = "File"
-
-
-def is_streamed(name: str, source: Source) -> bool:
-    return name in ("train", "eval") and source.size > FAST_FILE_BYTES
 
 
 @dataclass
@@ -47,7 +40,7 @@ class Staging:
         return folder
 
     def add_source(self, name: str, source: Source) -> Channel:
-        mode: Literal["File", "FastFile"] = "FastFile" if is_streamed(name, source) else "File"
+        mode: Literal["File", "FastFile"] = "FastFile" if is_streamed(name, source.size) else "File"
         if not on_s3(source.folder):
             return Channel(self.add({f: Path(source.folder, f) for f in source.files}), mode=mode)
         if mode == "FastFile":  # it mounts folders only, and the job opens just its own files

@@ -1,0 +1,126 @@
+"""How long a job takes, as ranges.
+
+A step costs its matrix products at the card's sustained rate, plus its other traffic at the card's
+memory bandwidth, and never less than Python takes to issue it. gpus.csv has the makers' figures;
+`sustained` and the rates for networks and disks are assumptions.
+"""
+
+import csv
+import math
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+from jobsdk.planning.amounts import Amount
+from jobsdk.planning.machine import Machine
+from jobsdk.planning.memory import kept_per_token
+from jobsdk.planning.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float = 0
+    high: float = 0
+
+    def __add__(self, other: "Range") -> "Range":
+        return Range(self.low + other.low, self.high + other.high)
+
+    def __mul__(self, factor: "float | Range") -> "Range":
+        low, high = (factor.low, factor.high) if isinstance(factor, Range) else (factor, factor)
+        return Range(self.low * low, self.high * high)
+
+    @property
+    def middle(self) -> float:
+        return math.sqrt(self.low * self.high)
+
+
+def _per_byte(slowest_mb_s: float, fastest_mb_s: float) -> Range:
+    return Range(1e-6 / fastest_mb_s, 1e-6 / slowest_mb_s)
+
+
+CLOUD_START = Range(150, 600)  # billed: pulling the image, and installing the packages
+PROCESS_START = Range(2.5, 20)  # importing the libraries
+FROM_HUB = {True: _per_byte(80, 600), False: _per_byte(10, 200)}  # in the cloud, and here
+WITH_S3 = _per_byte(80, 400)
+PREPARING = _per_byte(1.5, 6)
+LOADING = _per_byte(150, 2000)
+WRITING = _per_byte(150, 1500)
+
+_DOUBT = Range(0.7, 1.8)
+_DOUBT_UNKNOWN_DEVICE = Range(0.4, 3)
+_ISSUE_SECONDS = 15e-6  # for one operation
+_BETWEEN_HOSTS = 2e9
+_CPU_BYTES_PER_SECOND = 2e10
+
+
+@dataclass(frozen=True)
+class _Device:
+    flops: float
+    bandwidth: float
+    link: float
+    doubt: Range
+
+
+def step_seconds(recipe: Recipe, machine: Machine, data: Amount, rows: int) -> Range:
+    """For one optimiser step. `rows` are those that `data` makes, packed or not."""
+    shapes, device = recipe.shapes, _device(recipe, machine)
+    passes = 2 + recipe.recomputes + recipe.full
+    seconds = recipe.accumulation * _micro_batch(recipe, device, data, rows, passes)
+    shards = recipe.ranks if recipe.setup.placement == "fsdp" and recipe.full else 1
+    seconds += 36 * recipe.trained / shards / device.bandwidth  # clipping, and the update
+    link = min(device.link, _BETWEEN_HOSTS) if machine.hosts > 1 else device.link
+    others = 1 - 1 / recipe.ranks
+    if recipe.setup.placement == "fsdp":
+        each = 0.5 if recipe.job.method == "qlora" else recipe.width
+        gathered = 2 * (each * shapes.linear + recipe.width * shapes.routed)
+        sent = recipe.accumulation * (gathered + 4 * shapes.parameters * recipe.full) * others
+        seconds = max(seconds, sent / link) + 0.3 * min(seconds, sent / link)  # they overlap
+    if shards == 1:
+        seconds += 2 * 4 * recipe.trained * others / link
+    return device.doubt * seconds
+
+
+def evaluation_seconds(recipe: Recipe, machine: Machine, data: Amount, rows: int) -> Range:
+    device = _device(recipe, machine)
+    batches = math.ceil(rows / recipe.ranks / recipe.setup.micro_batch)
+    return device.doubt * batches * _micro_batch(recipe, device, data, rows, passes=1)
+
+
+def _micro_batch(recipe: Recipe, device: _Device, data: Amount, rows: int, passes: int) -> float:
+    """A pass is one product with every matrix: forward, again, and for each kind of gradient."""
+    shapes, micro_batch = recipe.shapes, recipe.setup.micro_batch
+    # Rows are padded to the longest beside them, and each process waits for the slowest.
+    together = micro_batch * recipe.ranks
+    length = min(recipe.length, data.tokens / rows * (1 + 0.3 * math.log(together)))
+    tokens = micro_batch * length
+    active = shapes.linear + shapes.routed * shapes.active_experts / shapes.experts
+    scored = data.trained_tokens / max(1, data.tokens) if recipe.on_gpu else 1
+    table = shapes.vocabulary * shapes.hidden * scored * (3 + recipe.full if passes > 1 else 1)
+    # Under a mask attention does the whole square, at about half the rate of a plain product.
+    attention = 4 * length * shapes.attention_width * shapes.layers * (1.5 * passes - 0.5)
+    flops = 2 * tokens * (active * passes + table + attention)
+    # Counted on fake tensors: a layer's other operations move this many times what it keeps.
+    moved = tokens * shapes.layers * kept_per_token(recipe) * passes * (3.5 if recipe.full else 9)
+    copied = {"qlora": 4.5, "lora": 2, "full": 8}[recipe.job.method] * shapes.linear
+    moved += passes * (copied + 3 * recipe.width * shapes.routed)
+    if not recipe.on_gpu:
+        moved += tokens * shapes.vocabulary * 100 * min(passes, 2)  # the loss, without its kernels
+    issuing = passes * shapes.adapted_matrices * (7 if recipe.full else 17) * _ISSUE_SECONDS
+    return max(issuing, flops / device.flops + moved / device.bandwidth)
+
+
+def _device(recipe: Recipe, machine: Machine) -> _Device:
+    if not machine.gpus:
+        share = 1 / recipe.setup.processes
+        flops = machine.cpu_flops * (2 if recipe.width == 2 and machine.bf16 else 0.8)
+        return _Device(flops * share, _CPU_BYTES_PER_SECOND * share, 1e9, _DOUBT_UNKNOWN_DEVICE)
+    known = next((name for name in _cards() if name in machine.gpus[0].name), None)
+    half, single, bandwidth, link, sustained = _cards()[known or "A10G"]
+    flops = (half * sustained if recipe.width == 2 else single * 0.7) * 1e12
+    return _Device(flops, bandwidth * 0.8e9, link * 1e9, _DOUBT if known else _DOUBT_UNKNOWN_DEVICE)
+
+
+@cache
+def _cards() -> dict[str, list[float]]:
+    _, *rows = csv.reader(files(__package__).joinpath("gpus.csv").read_text().splitlines())
+    return {name: list(map(float, figures)) for name, *figures in rows}

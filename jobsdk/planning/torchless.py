@@ -1,0 +1,72 @@
+"""Use transformers without torch, whose import would take longer than a whole plan.
+
+transformers imports torch wherever it finds it, and remembers if it did not. So the work goes to a
+process of its own, in which torch is hidden.
+"""
+
+import operator
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+from jobsdk.errors import JobsdkError
+
+Call = Callable[..., Any]
+"""Takes a function and its arguments, and gives its result."""
+
+
+@contextmanager
+def helper() -> Iterator[Call]:
+    """Good for one call. The process starts now, and imports meanwhile."""
+    if "torch" in sys.modules or not find_spec("torch"):
+        yield operator.call
+        return
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        start_new_session=True,  # Ctrl-C is for its parent
+    ) as process:
+
+        def call(*function_and_arguments: Any) -> Any:
+            answer, _ = process.communicate(pickle.dumps(function_and_arguments))
+            if not answer:
+                raise JobsdkError(f"Reading the data ended with exit code {process.returncode}.")
+            result = pickle.loads(answer)
+            if isinstance(result, JobsdkError | OSError):
+                raise result
+            return result
+
+        try:
+            yield call
+        finally:
+            process.kill()
+
+
+def _serve() -> None:
+    answer = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a library prints is no part of the answer
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    from transformers import AutoTokenizer  # noqa: F401
+
+    if not (asked := sys.stdin.buffer.read()):  # its parent is gone
+        return
+    function, *arguments = pickle.loads(asked)
+    try:
+        result = function(*arguments)
+    except (JobsdkError, OSError) as error:
+        result = error
+    pickle.dump(result, answer)
+    answer.flush()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve()
