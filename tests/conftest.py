@@ -21,6 +21,7 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+import hollow  # noqa: E402
 import jobsdk  # noqa: E402
 import tiny  # noqa: E402
 from hub import Hub  # noqa: E402
@@ -51,6 +52,19 @@ def own_folders(tmp_path, monkeypatch):
 def model(tmp_path_factory):
     """The folder of a tiny model of a family."""
     return cache(lambda family: tiny.save_model(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def large(tmp_path_factory):
+    """The folder of a large model with its true shapes, whose weights take no disk."""
+
+    @cache
+    def large(name, suffix="safetensors"):
+        folder = hollow.save(name, tmp_path_factory.mktemp(name), suffix=suffix)
+        tiny.tokenizer("llama").save_pretrained(folder)
+        return folder
+
+    return large
 
 
 @pytest.fixture

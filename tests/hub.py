@@ -17,7 +17,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}  # name -> {branch: folder}
         self.gated = {}  # name -> the token that has access
-        self.downloads = []  # (revision asked for, file)
+        self.downloads = []  # (revision asked for, file), of whole files only
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -53,13 +53,20 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {"X-Repo-Commit": commit_of(folder), "ETag": commit_of(folder / file)}
         if not (folder / file).is_file():
             return self._send(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
-        if self.command == "GET":
-            self.server.downloads.append((revision, file))
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            with (folder / file).open("rb") as content:
+                content.seek(int(span[1]))
+                return self._send(206, content.read(int(span[2]) + 1 - int(span[1])), headers)
+        if self.command == "HEAD":
+            return self._send(
+                200, b"", headers | {"Content-Length": (folder / file).stat().st_size}
+            )
+        self.server.downloads.append((revision, file))
         return self._send(200, (folder / file).read_bytes(), headers)
 
     def _send(self, status, body=b"", headers=None):
         self.send_response(status)
-        for name, value in ((headers or {}) | {"Content-Length": len(body)}).items():
+        for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":

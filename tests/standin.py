@@ -40,6 +40,7 @@ class StandIn:
         self.runs_jobs = True
         self.image_environment = {}
         self.quotas = {}
+        self.prices = {}  # dollars an hour, by instance type
         self.calls = []  # (service, operation or HTTP method, path), by the client only
         # By operation or service: functions of (request, answer) that the next calls go through.
         self.faults = defaultdict(list)
@@ -89,7 +90,7 @@ class StandIn:
         operation = request.headers.get("X-Amz-Target", request.method).rpartition(".")[2]
 
         def answer():
-            if service in ("sagemaker", "servicequotas"):
+            if service in ("sagemaker", "servicequotas", "pricing"):
                 return _json(getattr(self, operation)(json.loads(request.get_data())))
             return Response.from_app(self._moto, request.environ)
 
@@ -142,6 +143,19 @@ class StandIn:
     def ListServiceQuotas(self, _):
         quotas = self.quotas.items()
         return {"Quotas": [{"QuotaName": n, "QuotaCode": "L-1", "Value": v} for n, v in quotas]}
+
+    def GetProducts(self, request):
+        """Each type's price for training, and then for hosting, in this region alone."""
+        here = any(f["Value"] == self.REGION for f in request["Filters"])
+        products = [
+            {
+                "product": {"attributes": {"usagetype": f"EU-{use}:{name}"}},
+                "terms": {"OnDemand": {"a": {"priceDimensions": {"b": {"pricePerUnit": usd}}}}},
+            }
+            for name, price in self.prices.items()
+            for use, usd in (("Train", {"USD": str(price)}), ("Host", {"USD": "999"}))
+        ]
+        return {"PriceList": list(map(json.dumps, products)) * here}
 
 
 def error(code, message="", status=400):

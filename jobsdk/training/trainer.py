@@ -86,7 +86,7 @@ class StoreTrainer(SFTTrainer):
 
     def _load_from_checkpoint(self, checkpoint: str, model: Any = None) -> None:
         """transformers 5.27 saves a mixture's experts under other names than it trains them, and
-        `Trainer` passes over the names that it does not find. So the model's own loader reads it."""
+        `Trainer` passes over the names that it does not find. So the model's loader reads it."""
         if not self.full:
             super()._load_from_checkpoint(checkpoint, model)
             return

@@ -135,8 +135,12 @@ def test_a_stop_saves_and_a_killed_run_leaves_no_container(boxed):
 
 @pytest.mark.docker
 def test_a_memory_limit_holds_and_is_named(boxed):
-    with pytest.raises(RunFailed, match="RAM"):
-        jobsdk.launch(**boxed, docker_memory_gb=0.1).wait()
+    assert "of RAM" in jobsdk.plan(**boxed, docker_memory_gb=0.1).problems[0]
+    # A limit that the plan is not told of, so that the pre-flight must find it in the cgroup.
+    boxed["docker_args"].append("--memory=800000000")
+    with pytest.raises(RunFailed, match=r"of RAM .* has (800|799)\.\d MB") as refusal:
+        jobsdk.launch(**boxed).wait()
+    assert refusal.value.exit_code == 2
 
 
 @pytest.mark.docker

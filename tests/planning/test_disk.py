@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+import jobsdk
 from shell import cli, cli_json, small_disk
 
 
@@ -17,16 +18,18 @@ def test_a_model_too_large_for_its_disk_is_refused_before_the_download(hub, mode
     assert refused.returncode == 2
     assert f"Not enough disk space on {tmp_path / 'home'}" in refused.stderr
     assert "set scratch" in refused.stderr
-    assert [name for _, name in hub.downloads] == ["config.json"]
+    assert "model.safetensors" not in [name for _, name in hub.downloads]
     assert cli_json("submit", **job, scratch="big", prefix=small_home)["state"] == "completed"
 
 
 def test_checkpoints_count_at_their_peak_on_the_outputs_own_disk(job, tmp_path):
     job |= {"method": "full", "output": tmp_path / "disk" / "out", "save_steps": 1}
-    disk = small_disk(tmp_path / "disk", "5m")
+    disk = small_disk(tmp_path / "disk", "4400k")
     refused = cli("submit", **job, max_steps=9, prefix=disk)
     assert refused.returncode == 2
-    assert "3 checkpoints" in refused.stderr
+    assert "2 checkpoints" in refused.stderr
+    assert "the checkpoint being written" in refused.stderr
+    assert "fits with trainer_args.save_total_limit=1" in refused.stderr
     assert "set scratch or output" in refused.stderr
     assert cli_json("submit", **job, max_steps=2, prefix=disk)["state"] == "completed"
 
@@ -35,11 +38,15 @@ def test_checkpoints_count_at_their_peak_on_the_outputs_own_disk(job, tmp_path):
     ("family", "settings"),
     [("falcon", {"merge": True}), ("mistral", {"method": "full"}), ("mixtral", {"method": "lora"})],
 )
-def test_the_ledger_is_never_under_what_is_written(model, job, family, settings):
+def test_the_ledger_is_never_under_what_is_written_nor_far_over(model, job, family, settings):
     job |= {"model": model(family), "max_steps": 1, "output": "out"} | settings
-    _, store, checkpoints, result, _ = cli_json("submit", "--dry-run", **job)["disk"]
+    planned = jobsdk.plan(**job)
     assert not Path("out").exists()
-    cli_json("submit", **job)
-    assert size_of("out/.scratch/stores") <= store["bytes"]
-    assert size_of("out/checkpoints") <= checkpoints["bytes"] < 2 * size_of("out/checkpoints")
-    assert size_of("out/model") + size_of("out/adapter") <= result["bytes"]
+    run = planned.launch()
+    run.wait()
+    usage = run.usage()
+    assert usage["disk"]["predicted"] == planned.as_dict()["ledger"][0]["peak_bytes"]
+    assert size_of("out") <= usage["disk"]["predicted"] < 1.3 * size_of("out")
+    assert usage["disk"]["actual"] == pytest.approx(size_of("out"), rel=0.2)
+    assert 0.2e9 < usage["ram"]["actual"] <= usage["ram"]["predicted"]
+    assert usage["seconds"]["actual"] > usage["phases"]["train"]["actual"] > 0

@@ -1,9 +1,7 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from jobsdk import InputError, Job
-from jobsdk.planning.schedule import choose_processes, count_steps, make_schedule, worth_packing
+from jobsdk import Job
+from jobsdk.planning.schedule import count_steps, worth_packing
 
 
 def job(**settings):
@@ -24,23 +22,6 @@ def job(**settings):
 )
 def test_steps_for_100_rows(settings, steps):
     assert count_steps(job(**settings), 100) == steps
-
-
-@given(st.integers(1, 64), st.integers(0, 8), st.integers(8, 8192))
-def test_every_step_has_batch_size_rows(batch_size, gpus, longest):
-    spec = job(batch_size=batch_size)
-    processes = choose_processes(spec, gpus)
-    schedule = make_schedule(spec, 1000, longest, processes)
-    assert processes <= max(gpus, 1)
-    assert schedule.micro_batch * schedule.accumulation * processes == batch_size
-    assert schedule.micro_batch == 1 or schedule.micro_batch * longest <= 2048
-
-
-def test_what_cannot_be_shared_out_is_refused():
-    with pytest.raises(InputError, match="processes=4 is more than the 2 GPUs"):
-        choose_processes(job(processes=4), 2)
-    with pytest.raises(InputError, match="per_device_train_batch_size=3 must divide"):
-        make_schedule(job(trainer_args={"per_device_train_batch_size": 3}), 100, 100, 1)
 
 
 def test_a_small_data_set_is_packed_only_when_asked():

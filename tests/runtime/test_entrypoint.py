@@ -76,7 +76,7 @@ def test_the_preflight_refuses_a_small_volume_before_the_download(start, hub, tm
     done = start(prefix=small_disk(tmp_path / "big", "200k"))
     assert done.returncode == 2
     assert Path("ml/output/failure").read_text().startswith("Not enough disk space on")
-    assert [name for _, name in hub.downloads] == ["config.json"]
+    assert "model.safetensors" not in [name for _, name in hub.downloads]
     assert "Traceback" not in done.stderr
 
 

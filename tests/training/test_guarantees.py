@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, BertConfig, BertLMHeadModel, Bits
 import jobsdk
 import tiny
 from jobsdk import InputError, Job, JobsdkError
+from jobsdk.planning.recipe import Setup
 from jobsdk.runtime.layout import Layout
 from jobsdk.training import hardware, loading
 from jobsdk.training.arguments import compute_dtype, typed_trainer_args
@@ -19,6 +20,7 @@ from jobsdk.training.isolation import keeps_documents_apart
 from jobsdk.training.train import build_trainer
 
 FP32 = {"bf16": False}
+ALONE = Setup()
 
 
 @pytest.fixture
@@ -27,20 +29,20 @@ def build(model, job, monkeypatch):
     monkeypatch.setattr("trl.trainer.base_trainer.send_telemetry", lambda **_: None)
     monkeypatch.setattr("signal.signal", lambda *_: None)  # pytest's process is not a worker
 
-    def build(family, **settings):
+    def build(family, setup=ALONE, **settings):
         AcceleratorState._reset_state(reset_partial_state=True)
         spec = Job(**job | {"model": model(family), "max_length": 128} | settings)
         layout = Layout(Path(uuid4().hex).absolute(), Path("scratch").absolute(), uuid4().hex)
         layout.output_data.mkdir(parents=True)
         jobsdk.prepare(spec, output=layout.store)
-        return build_trainer(spec, layout, model(family))[0]
+        return build_trainer(spec, layout, model(family), setup)[0]
 
     return build
 
 
 def load(folder, method="qlora"):
     job = Job(model=folder, data="d", method=method)
-    return loading.load_model(job, folder, torch.float32, hardware.device())
+    return loading.load_model(job, folder, torch.float32, [hardware.device()], ALONE)
 
 
 def first_loss(trainer):
@@ -209,3 +211,24 @@ def test_without_save_steps_checkpoints_go_by_the_clock(build, monkeypatch):
     trainer.train()
     kept = sorted(path.name for path in Path(trainer.args.output_dir).glob("checkpoint-*"))
     assert kept == ["checkpoint-3", "checkpoint-4"]
+
+
+def test_layers_spread_over_devices_train_as_on_one(build, monkeypatch):
+    # The second device is cpu:1 here, and a tensor on the CPU forgets its device's number.
+    monkeypatch.setattr("accelerate.utils.modeling.check_device_same", lambda *_: True)
+    settings = {"max_steps": 2, "trainer_args": FP32}
+    spread = build("falcon", Setup("spread", layers=(1, 1)), **settings)
+    places = spread.model.hf_device_map
+    assert (
+        str(places["transformer.h.0"]) == str(places["lm_head"]) != str(places["transformer.h.1"])
+    )
+    assert first_loss(spread) == pytest.approx(first_loss(build("falcon", **settings)), rel=1e-5)
+
+
+def test_a_full_mixture_of_experts_gets_its_experts_back_from_a_checkpoint(build):
+    trained = build("mixtral", method="full", max_steps=1, learning_rate=0.1)
+    trained.train()
+    fresh = build("mixtral", method="full")
+    fresh._load_from_checkpoint(f"{trained.args.output_dir}/checkpoint-1")
+    pairs = zip(trained.model.parameters(), fresh.model.parameters(), strict=True)
+    assert all(torch.equal(*pair) for pair in pairs)

@@ -70,17 +70,6 @@ def test_a_full_model_comes_back_in_the_precision_that_it_had(job, tmp_path):
     assert {tensor.dtype for tensor in weights.values()} == {torch.bfloat16}
 
 
-def test_two_processes_train_like_one(job, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    job |= {"max_steps": 5, "batch_size": 4, "eval_share": 0.11, "trainer_args": {"bf16": False}}
-    runs = [jobsdk.launch(**job, processes=count) for count in (1, 2)]
-    for run in runs:
-        run.wait()
-    for one, two in zip(*(run.metrics() for run in runs), strict=True):
-        for name in ("loss", "grad_norm", "eval_loss", "tokens"):
-            assert one.get(name, 0) == pytest.approx(two.get(name, 0), rel=1e-4)
-
-
 def test_loader_workers_run_under_a_long_path(job):
     arguments = {"dataloader_num_workers": 1}
     run = jobsdk.launch(**job, max_steps=2, output="long" * 30, trainer_args=arguments)

@@ -35,6 +35,7 @@ def test_launch_trains_and_another_machine_gets_the_adapter(aws, cloud_job, monk
     assert status.billed_seconds == aws.jobs[run.id].description["BillableTimeInSeconds"]
     assert aws.objects(status.output + "checkpoints/checkpoint-3/jobsdk-checkpoint.json")
 
+    assert run.usage()["completed"]
     last = run.metrics()[-1]
     names = {"train:step": "step", "train:loss": "loss", "eval:loss": "eval_loss"}
     for metric in aws.jobs[run.id].request["AlgorithmSpecification"]["MetricDefinitions"]:
@@ -149,12 +150,22 @@ def test_a_run_at_its_time_limit_saves_and_is_not_complete(aws, cloud_job):
     run = jobsdk.launch(**cloud_job | ENDLESS)
     until(run.metrics)
     aws.jobs[run.id].stop("MaxRuntimeExceeded")
-    with pytest.raises(RunFailed, match=r"time limit\. Raise max_runtime_in_seconds"):
+    with pytest.raises(RunFailed, match=r"time limit\. Raise max_cost_usd or max_runtime"):
         run.wait()
     status = run.status()
     assert status.state == "stopped"
     assert aws.objects(f"{status.output}checkpoints/checkpoint-{status.step}/jobsdk-checkpoint")
     assert cli("download", run.id).returncode == 1
+
+
+def test_a_job_whose_save_outlasts_the_grace_stops_itself_in_time(aws, cloud_job, monkeypatch):
+    monkeypatch.setattr("jobsdk.backends.sagemaker.offers.GRACE_SECONDS", 0)
+    run = jobsdk.launch(**cloud_job | ENDLESS, max_runtime_in_seconds=2)
+    with pytest.raises(RunFailed, match="time limit"):
+        run.wait()
+    status = run.status()
+    assert status.state == "stopped"
+    assert aws.objects(f"{status.output}checkpoints/checkpoint-{status.step}/jobsdk-checkpoint")
 
 
 def test_what_only_the_job_can_find_comes_back_as_its_own_words(cloud_job):

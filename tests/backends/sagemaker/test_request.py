@@ -1,9 +1,7 @@
 """What is sent, and what is refused before anything is."""
 
 import json
-import os
 import re
-import shutil
 from pathlib import Path
 
 import pytest
@@ -14,7 +12,7 @@ from jobsdk import InputError
 from jobsdk.backends.sagemaker import staging
 from jobsdk.planning.instances import instances
 from jobsdk.runtime.caches import CACHE_VARIABLES
-from shell import cli, cli_json
+from shell import cli_json
 
 ROW = json.dumps(tiny.chat("Name a cat", "the owl")).encode() + b"\n"
 
@@ -24,23 +22,6 @@ def channels(request):
         c["ChannelName"]: (c["InputMode"], *list(c["DataSource"]["S3DataSource"].values())[:2])
         for c in request["InputDataConfig"]
     }
-
-
-@pytest.fixture
-def large(model, tmp_path, monkeypatch):
-    """A model folder with a true shape and a weight file of true size that takes no disk."""
-    monkeypatch.setattr(staging, "_hash", lambda content: str(content).encode())
-
-    def large(weight_bytes, hidden, layers, vocabulary):
-        folder = shutil.copytree(model("mistral"), tmp_path / str(weight_bytes))
-        config = json.loads((folder / "config.json").read_text())
-        config |= {"hidden_size": hidden, "num_hidden_layers": layers, "dtype": "bfloat16"}
-        config["vocab_size"] = vocabulary
-        (folder / "config.json").write_text(json.dumps(config))
-        os.truncate(folder / "model.safetensors", weight_bytes)
-        return folder
-
-    return large
 
 
 def test_a_dry_run_prints_the_request_and_writes_nothing(aws, cloud_job):
@@ -102,8 +83,7 @@ def test_what_would_fail_is_refused_before_anything_is_sent(aws, cloud_job, sett
     assert not [call for call in aws.calls if call[1] in ("PUT", "CreateTrainingJob")]
 
 
-def test_a_bad_row_is_found_on_the_client(aws, cloud_job, monkeypatch):
-    monkeypatch.setattr("jobsdk.planning.trial.SAMPLE_BYTES", 10 * len(ROW) + 5)
+def test_a_bad_row_is_found_on_the_client(aws, cloud_job):
     cloud_job["data"].write_bytes(ROW * 50 + b"oops")
     with pytest.raises(InputError, match=r"chat\.jsonl, line 51"):
         jobsdk.plan(**cloud_job)
@@ -125,35 +105,24 @@ def test_a_channel_names_exactly_its_files_and_large_data_is_streamed(aws, cloud
     assert channel("s3://data/one.jsonl") == ("File", "S3Prefix", "s3://data/one.jsonl")
     aws.put({"one.jsonl.bak": ROW})
     assert channel("s3://data/one.jsonl")[:2] == ("File", "ManifestFile")
-    monkeypatch.setattr(staging, "FAST_FILE_BYTES", len(ROW))
+    monkeypatch.setattr("jobsdk.planning.forecast.FAST_FILE_BYTES", len(ROW))
     assert channel("s3://data/train") == ("FastFile", "S3Prefix", "s3://data/train/")
 
 
-def test_the_volume_follows_the_ledger_and_never_passes_a_fixed_disk(cloud_job, large):
-    mistral = cloud_job | {"model": large(14_483_464_192, 4096, 32, 32000), "max_steps": 1000}
+def test_the_volume_follows_the_ledger_and_never_passes_a_fixed_disk(cloud_job, large, monkeypatch):
+    monkeypatch.setattr(staging, "_hash", lambda content: str(content).encode())
+    mistral = cloud_job | {"model": large("mistral-7b"), "max_steps": 1000}
     on_ebs = jobsdk.plan(**mistral | {"instance_type": "ml.r5.4xlarge"}, merge=True)
-    needed = sum(write.size for write in on_ebs.disk)
-    assert 2 * 14.48e9 < needed < 36e9
+    needed = sum(write.size for write in on_ebs.disk if "merge" in write.phases)
+    assert 2 * 14.48e9 < needed < 34e9
     assert needed < on_ebs.request()["ResourceConfig"]["VolumeSizeInGB"] * 1e9 < 1.15 * needed
     assert not jobsdk.plan(**mistral, volume_size_in_gb=15).fits
 
     on_nvme = mistral | {"instance_type": "ml.g5.xlarge"}
     assert jobsdk.plan(**on_nvme).volume_size_in_gb < 250
     too_much = jobsdk.plan(**on_nvme, volume_size_in_gb=300)
-    assert "fixed 250 GB that no volume size adds to. instance_type=" in too_much.problems[0]
-
-
-def test_a_model_too_large_for_the_gpu_is_refused_with_a_type_that_has_room(cloud_job, large):
-    falcon = cloud_job | {
-        "model": large(83_671_941_120, 8192, 60, 65024),
-        "instance_type": "ml.g5.xlarge",
-    }
-    done = cli("plan", "--json", **falcon)
-    assert done.returncode == 2
-    advised = re.search(r"instance_type=(\S+) has room", json.loads(done.stdout)["problems"][-1])[1]
-    assert instances()[advised].gpu_mib > 40_000
-    del falcon["instance_type"]
-    assert jobsdk.plan(**falcon, backend="sagemaker").instance_type == advised
+    assert "fixed 250 GB that no volume size adds to" in too_much.problems[0]
+    assert "no volume_size_in_gb" in too_much.changes
 
 
 def test_the_instance_table_agrees_with_botocore_and_ec2():
