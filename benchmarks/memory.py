@@ -224,7 +224,9 @@ def one(folder, settings):
         own = [getattr(p, "_local_tensor", p) for p in trainer.model.parameters()]
         states = filter(None, (getattr(m, "quant_state", None) for m in trainer.model.modules()))
         before = sum(tensor.nbytes for tensor in (*own, *(state.absmax for state in states)))
-        with torch.profiler.profile(profile_memory=True) as profile:
+        # Gloo frees its buffers on threads of its own.
+        threads = torch.profiler._ExperimentalConfig(profile_all_threads=True)
+        with torch.profiler.profile(profile_memory=True, experimental_config=threads) as profile:
             trainer.train()
         events = sorted(profile.profiler.kineto_results.events(), key=lambda e: e.start_ns())
         peak = before + max(accumulate(e.nbytes() for e in events if e.name() == "[memory]"))

@@ -174,7 +174,8 @@ class _Step:
         gradients = {"gradients": 4 * self._trained / MARGIN}
         earlier = gradients if recipe.accumulation > 1 else {}
         # A table's gradient, as it is made. If it is tied, the output's waits for the input's.
-        table = 4.0 * shapes.vocabulary * shapes.hidden * (recipe.full and self._first)
+        table = shapes.vocabulary * shapes.hidden * (recipe.full and self._first)
+        table *= recipe.width if self._sharded else 4
         waiting = table * shapes.tied
         moments: list[dict[str, float]] = [
             earlier | {"activations": held + 0.6 * layer, "16-bit copies": cached},
@@ -186,6 +187,9 @@ class _Step:
             loss = self._loss(tokens)
             moments.append(earlier | {"activations": held, "16-bit copies": cached, "loss": loss})
             moments.append(earlier | {"activations": held, "loss": loss + table})
+        if self._sharded and recipe.full:  # their gradients, and the fp32 copy that is sent
+            outside = (recipe.width + 4 + 4 / recipe.ranks) * shapes.outside_layers
+            moments.append(gradients | {"the embeddings' gradients": outside})
         if "fused" not in str(recipe.job.trainer_args.get("optim", "fused")):
             moments.append(gradients | {"the update": 4 * self._trained})
         return [moment | {"gathered layers": self._gathered()} for moment in moments]
@@ -238,7 +242,7 @@ class _Step:
         size = rows * _TILE_WORDS * width + tokens * shapes.hidden * (8 + 3 * self._stream)
         size += words * shapes.hidden * 2 * 2 * (recipe.full and width == 2)
         if not recipe.on_gpu:  # without Triton's kernels, a tile is worked on in copies
-            size += rows * words * 29 + words * shapes.hidden * 4 * (width == 2)
+            size += words * max(rows * 29, rows * 12 + shapes.hidden * 4 * (width == 2))
         if recipe.job.trainer_args.get("label_smoothing_factor"):  # it needs all of the logits
             size += tokens * shapes.vocabulary * 16
         return size
@@ -253,4 +257,4 @@ class _Step:
         if not recipe.full:
             return 3 * layer
         # Whole gradients too, and their fp32 copy on its way to the shards.
-        return (4 + 2 * 4 / width) * layer + (2 * width + 4) * shapes.outside_layers
+        return (4 + 2 * 4 / width) * layer + 1.5 * width * shapes.outside_layers
