@@ -25,7 +25,9 @@ def passages(seed=0):
     pick.shuffle(paths)
     for path in paths:
         content = path.read_bytes()
-        text = (gzip.decompress(content) if path.suffix == ".gz" else content).decode(errors="ignore")
+        text = (gzip.decompress(content) if path.suffix == ".gz" else content).decode(
+            errors="ignore"
+        )
         passage, wanted = "", pick.lognormvariate(5.5, 0.8)
         for paragraph in text.split("\n\n"):
             for start in range(0, len(paragraph), 1000):

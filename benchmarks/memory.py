@@ -21,6 +21,7 @@ import sys
 import tempfile
 import warnings
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from unittest.mock import patch
@@ -213,6 +214,7 @@ def one(folder, settings):
     job = jobsdk.Job(**inputs, **settings, trainer_args=arguments)
     layout = Layout(folder, folder, os.environ.get("RANK", "0"))
     layout.output_data.mkdir(parents=True, exist_ok=True)
+    layout = replace(layout, store=str(folder / f"store-{layout.name}"))
     jobsdk.prepare(job, output=layout.store)
     setup = Setup(job.placement or "single", job.processes or 1)
     trainer, _ = build_trainer(job, layout, folder / "model", setup)
@@ -223,16 +225,29 @@ def one(folder, settings):
     else:
         own = [getattr(p, "_local_tensor", p) for p in trainer.model.parameters()]
         states = filter(None, (getattr(m, "quant_state", None) for m in trainer.model.modules()))
-        before = sum(tensor.nbytes for tensor in (*own, *(state.absmax for state in states)))
-        # Gloo frees its buffers on threads of its own.
-        threads = torch.profiler._ExperimentalConfig(profile_all_threads=True)
-        with torch.profiler.profile(profile_memory=True, experimental_config=threads) as profile:
-            trainer.train()
-        events = sorted(profile.profiler.kineto_results.events(), key=lambda e: e.start_ns())
-        peak = before + max(accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
+        held = [*own, *(state.absmax for state in states)]
+        peak = (_tracked if setup.processes > 1 else _profiled)(trainer, held)
     recipe = predict(job.model, job, job.max_length, setup, on_gpu=on_gpu, bf16=hardware.has_bf16())
     if trainer.is_world_process_zero():
         (folder / "figures").write_text(json.dumps([tensor_bytes(recipe), peak]))
+
+
+def _profiled(trainer, held):
+    """Every allocation, those within an operation too."""
+    before = sum(tensor.nbytes for tensor in held)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        trainer.train()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda e: e.start_ns())
+    return before + max(accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
+
+
+def _tracked(trainer, held):
+    """The profiler does not see what Gloo's own threads free."""
+    tracker = MemTracker()
+    tracker.track_external(*held)
+    with patch.object(tracker, "_mod_tracker"), tracker:
+        trainer.train()
+    return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
 
 
 def published(path):

@@ -67,7 +67,9 @@ def steps(folder):
     for name in ("chat.jsonl", "sorted.jsonl", "text.jsonl", "books.jsonl", "mixed"):
         for settings in ({}, {"packing": False}, {"max_length": 512, "max_overlong_share": 1}):
             plan = jobsdk.plan(model=MODEL, data=folder / name, **settings)
-            rows = jobsdk.prepare(plan.job, output=tempfile.mkdtemp(dir=folder)).splits["train"].rows
+            rows = (
+                jobsdk.prepare(plan.job, output=tempfile.mkdtemp(dir=folder)).splits["train"].rows
+            )
             true = rows / plan.job.batch_size
             print(
                 f"{name:13}{plan.steps:6} planned {true:6.0f} true {plan.steps / true - 1:+6.1%} "

@@ -3,7 +3,7 @@
 import os
 
 from jobsdk.runtime import caches, container, deadline, outcome
-from jobsdk.runtime.layout import Layout
+from jobsdk.runtime.layout import PREPARE_TO, Layout
 
 
 def main(layout: Layout) -> None:
@@ -12,6 +12,11 @@ def main(layout: Layout) -> None:
     os.makedirs(os.environ["TMPDIR"], exist_ok=True)
     container.set_up(layout, __file__)
     # Only now, because the libraries read those variables as they are imported.
+    if PREPARE_TO in os.environ:
+        from jobsdk.runtime.handover import prepare_and_hand_over
+
+        prepare_and_hand_over(layout)
+        return
     from jobsdk.runtime import phases
 
     work = phases.preflight(layout)

@@ -97,7 +97,7 @@ def prepare(words: Words = None, as_json: Json = False) -> None:
     with _reporting_errors(as_json):
         job = from_words(words or [])
         manifest = jobsdk.prepare(job)
-        _print(as_json, {"output": job.output} | manifest.model_dump(), str(job.output))
+        _print(as_json, {"output": job.output} | manifest.model_dump(mode="json"), str(job.output))
 
 
 @app.command()

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from jobsdk import keys
 from jobsdk.errors import InputError
+from jobsdk.locations import on_hub
 
 if TYPE_CHECKING:
     from jobsdk.job import Job
@@ -15,7 +16,7 @@ _DOCKER = ("docker_memory_gb", "docker_system_disk_gb", "docker_args")
 _SAGEMAKER = (
     *("instance_type", "instance_count", "spot", "volume_size_in_gb", "subnets", "kms_key_id"),
     *("max_runtime_in_seconds", "keep_alive_period_in_seconds", "training_plan_arn"),
-    "max_cost_usd",
+    *("max_cost_usd", "prepare_instance_type", "prepare_instance_count"),
 )
 _NEEDS = {
     "hyperparameters": "script",
@@ -30,12 +31,14 @@ _EXCLUDES = (
     ("eval_data", "eval_share"),
     ("spot", "keep_alive_period_in_seconds"),
     ("spot", "training_plan_arn"),
+    ("enable_network_isolation", "prepare_instance_type"),
 )
 # What jobsdk's own training reads and a script would never see.
 _TRAINING = (
     *("eval_share", "columns", "task", "max_length", "packing", "epochs", "max_steps"),
     *("batch_size", "learning_rate", "logging_steps", "save_steps", "trainer_args"),
-    "placement",
+    *("placement", "max_rows", "max_tokens", "skip_bad_rows", "dataset_num_proc"),
+    *("prepare_instance_type", "prepare_instance_count"),
 )
 
 
@@ -60,11 +63,7 @@ def check_combinations(job: "Job") -> None:
             raise InputError(f"{key} means nothing to backend=local. Set backend={backend}.")
         if job.script and key in _TRAINING:
             raise InputError(f"{key} would not reach your script. Set hyperparameters.{key}.")
-    if (job.eval_data or "").startswith(job.data.rstrip("/") + "/") and not job.script:
-        raise InputError(
-            f"eval_data lies inside data={job.data}, so it would be trained on. Move it, or name "
-            "the training file as data."
-        )
+    _check_data(job)
     if job.revision and not job.from_hub:
         raise InputError(f"revision is for Hub models, but model is {job.model}.")
     if job.enable_network_isolation and job.from_hub:
@@ -75,12 +74,31 @@ def check_combinations(job: "Job") -> None:
     _check_numbers(job)
 
 
+def _check_data(job: "Job") -> None:
+    train, held = job.sources("data"), job.sources("eval_data")
+    if isinstance(job.eval_data, dict):
+        raise InputError("eval_data takes no weights, since all of it is evaluated. Give a list.")
+    if job.script and max(len(train), len(held)) > 1:
+        raise InputError("A script gets one file, folder or glob as data, and one as eval_data.")
+    for place in (*train, *held):
+        if on_hub(place) and (job.script or job.enable_network_isolation):
+            why = "A script gets files only" if job.script else "Network isolation leaves no way"
+            raise InputError(f"{why}, and {place} is no path here but a data set on the Hub.")
+    for folder in () if job.script else train:
+        if not on_hub(folder) and any(place.startswith(folder.rstrip("/") + "/") for place in held):
+            raise InputError(
+                f"eval_data lies inside data={folder}, so it would be trained on. Move it, or name "
+                "the training file as data."
+            )
+
+
 def _check_locations(job: "Job") -> None:
-    may_be_on_s3 = {"model", "data", "eval_data"}
+    may_be_on_s3 = {"model", *keys.DATA}
     if job.backend == "sagemaker":
         may_be_on_s3 |= {"output", "scratch"}
-    for key in keys.PATHS:
-        value = getattr(job, key) or ""
+    for key, value in ((name, place) for name in keys.PATHS for place in job.sources(name)):
+        if on_hub(value) and key in keys.DATA:
+            continue
         if keys.on_s3(value) and key in may_be_on_s3:
             if not re.fullmatch(r"s3://[a-z0-9][a-z0-9.-]+[a-z0-9](/.*)?", value):
                 raise InputError(f"{key} has no valid bucket name. Write s3://bucket/key.")

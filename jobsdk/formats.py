@@ -1,7 +1,7 @@
 """Files that outlive a release: each has a format version and appears whole or not at all."""
 
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict
 from pydantic_core import from_json, to_json
@@ -21,19 +21,32 @@ class Versioned(BaseModel):
     FORMAT: ClassVar[int] = 1
 
     def save(self, path: Path) -> None:
-        publish(path, to_json({"format": self.FORMAT} | self.model_dump(), indent=1))
+        publish(path, self.as_bytes())
+
+    def as_bytes(self) -> bytes:
+        return to_json({"format": self.FORMAT} | self.model_dump(), indent=1)
+
+    @classmethod
+    def upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Those of any earlier format, as today's."""
+        return fields
 
     @classmethod
     def load(cls, path: Path) -> Self:
         try:
-            fields = from_json(path.read_bytes())
-            found = fields["format"]
-            if found == cls.FORMAT:
-                return cls.model_validate(fields)
+            return cls.from_bytes(path.read_bytes(), path)
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+    @classmethod
+    def from_bytes(cls, content: bytes, path: Path | str) -> Self:
+        try:
+            fields = from_json(content)
+            found = fields["format"]
+            if found in range(1, cls.FORMAT + 1):
+                return cls.model_validate(cls.upgraded(fields))
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{path} is damaged, or was not written by jobsdk.") from None
         raise InputError(
-            f"{path} has format {found}, and this jobsdk reads format {cls.FORMAT}. Upgrade jobsdk."
+            f"{path} has format {found}, and this jobsdk reads up to {cls.FORMAT}. Upgrade jobsdk."
         )

@@ -11,13 +11,15 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
     JsonValue,
+    Tag,
     ValidationError,
 )
 from pydantic_core import ErrorDetails
 
-from jobsdk import keys
+from jobsdk import keys, locations
 from jobsdk.combinations import MAX_RUNTIME_SECONDS, check_combinations
 from jobsdk.errors import InputError
 from jobsdk.keys import on_s3
@@ -51,7 +53,20 @@ Integer = Annotated[int, BeforeValidator(_number), Field(lt=2**32)]
 Number = Annotated[float, BeforeValidator(_number)]
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 AnyCase = BeforeValidator(_lower)
-Column = Annotated[Literal["messages", "prompt", "completion", "text", "tools"], AnyCase]
+Column = Annotated[
+    Literal[
+        "messages", "prompt", "completion", "instruction", "input", "output", "system", "text",
+        "tools", "input_ids", "labels",
+    ],
+    AnyCase,
+]  # fmt: skip
+Weights = Annotated[dict[Text, Annotated[Number, Field(gt=0)]], Field(min_length=1), Tag("dict")]
+Data = Annotated[
+    Annotated[Text, Tag("str")]
+    | Annotated[tuple[Text, ...], Field(min_length=1), Tag("tuple")]
+    | Weights,
+    Discriminator(lambda v: type(v).__name__ if isinstance(v, tuple | dict) else "str"),
+]
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 Value = Annotated[str, Field(pattern=r"^[^\x00]*$"), BeforeValidator(_as_text)]
 Items = Annotated[tuple[Text, ...], BeforeValidator(_items)]
@@ -79,14 +94,22 @@ class Job(BaseModel):
     """Branch, tag or commit of a Hub model. It is pinned to a commit at launch."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
-    data: Text
-    """A JSONL file, or a folder of them, here or on `s3://`."""
-    eval_data: Text | None = None
+    data: Data
+    """A file, folder, glob, `s3://` URI, Hub data set or store; a list; or `{source: weight}`."""
+    eval_data: Data | None = None
     """Data to measure the evaluation loss on."""
     eval_share: Number | None = Field(None, gt=0, lt=1)
     """Share of `data` to hold out for evaluation, in place of `eval_data`."""
     columns: dict[Column, Text] = {}
     """Our field names mapped to the file's, as `{prompt: question}`."""
+    max_rows: Annotated[int, BeforeValidator(_number)] | None = Field(None, ge=1)
+    """Read only the first so many rows of each source in `data`."""
+    max_tokens: Annotated[int, BeforeValidator(_number)] | None = Field(None, ge=1)
+    """Stop reading each source in `data` once it has given so many tokens."""
+    skip_bad_rows: bool = False
+    """Count the rows that cannot be trained on and go on, in place of stopping at the first."""
+    dataset_num_proc: Integer | None = Field(None, ge=1)
+    """Processes that prepare the data. Unset, one for each core that has 1 GB of RAM."""
     task: Annotated[Literal["sft", "text"], AnyCase] | None = None
     """`sft` trains on answers and `text` on every token. Unset, the data decides."""
     method: Annotated[Literal["qlora", "lora", "full"], AnyCase] = "qlora"
@@ -157,6 +180,10 @@ class Job(BaseModel):
     """Use spot capacity. An interrupted job goes on from its last checkpoint."""
     max_cost_usd: Number | None = Field(None, gt=0)
     """Stop the job, with a last checkpoint, before its instances cost more than this."""
+    prepare_instance_type: Annotated[Text, AnyCase] | None = None
+    """Prepare the data in a job of its own on this type. Unset, only remote data over 5 GB is."""
+    prepare_instance_count: Integer | None = Field(None, ge=1)
+    """Hosts of that job. Unset, as many as finish in about an hour, up to 16."""
     role: Text | None = None
     """Name or ARN of the job's IAM role. Unset, `$JOBSDK_ROLE`, or in a notebook its own."""
     volume_size_in_gb: Integer | None = Field(None, ge=1)
@@ -201,6 +228,15 @@ class Job(BaseModel):
     def from_hub(self) -> bool:
         return not (os.path.isabs(self.model) or on_s3(self.model))
 
+    def sources(self, setting: str) -> dict[str, float | None]:
+        """The locations in a setting, each with its weight if it has one."""
+        value = getattr(self, setting) or ()
+        return (
+            dict(value)
+            if isinstance(value, dict)
+            else dict.fromkeys([value] if isinstance(value, str) else value)
+        )
+
     @property
     def reports_to_wandb(self) -> bool:
         return "wandb" in str(self.trainer_args.get("report_to"))
@@ -216,7 +252,9 @@ def anchor_paths(settings: Mapping[str, Any], base: Path) -> dict[str, Any]:
     anchored = dict(settings)
     for key in keys.PATHS:
         value = settings.get(key)
-        if not isinstance(value, str | os.PathLike):
+        if key in keys.DATA and value is not None:
+            anchored[key] = locations.anchor(value, base)
+        if key in keys.DATA or not isinstance(value, str | os.PathLike):
             continue
         text = os.fspath(value)
         inside_source_dir = key == "script" and settings.get("source_dir")
@@ -225,14 +263,14 @@ def anchor_paths(settings: Mapping[str, Any], base: Path) -> dict[str, Any]:
         path = base / os.path.expanduser(text)
         could_be_hub_id = key == "model" and isinstance(value, str) and text[0] not in "./~"
         if not could_be_hub_id or os.path.exists(path):
-            folder_of_data = key.endswith("data") and text.endswith("/")
-            anchored[key] = os.path.abspath(path) + "/" * folder_of_data
+            anchored[key] = os.path.abspath(path)
     return anchored
 
 
 def _explain(error: ErrorDetails) -> str:
     message = error["msg"].removeprefix("Value error, ")
-    key = ".".join(str(part) for part in error["loc"][:2] if part != "[key]")
+    depth = 1 if error["loc"][0] in keys.DATA else 2
+    key = ".".join(str(part) for part in error["loc"][:depth] if part != "[key]")
     if error["type"] == "missing":
         return f"{key} is required. {Job.model_fields[key].description}"
     if error["loc"][0] not in keys.MAPPINGS:  # their values may be secrets

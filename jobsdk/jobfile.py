@@ -63,7 +63,7 @@ def _assign(settings: dict[str, Any], dotted: str, text: str) -> None:
         value = _parse(text, f"The value of {dotted}", typed=True)
     elif not entries and text in _UNSET:
         value = None
-    elif not entries and key in keys.MAPPINGS:
+    elif not entries and (key in keys.MAPPINGS or (key in keys.DATA and _is_list(text))):
         value = _parse(text, f"The value of {dotted}", typed=False)
     *parents, last = key, *entries
     for parent in parents:
@@ -71,6 +71,10 @@ def _assign(settings: dict[str, Any], dotted: str, text: str) -> None:
             settings[parent] = {}
         settings = settings[parent]
     settings[last] = value
+
+
+def _is_list(text: str) -> bool:
+    return text[:1] + text[-1:] in ("[]", "{}") and not os.path.exists(text)
 
 
 def _read_file(path: Path) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from typing import Any
 from jobsdk.errors import InputError, did_you_mean
 from jobsdk.runtime.caches import CACHE_VARIABLES
 
-PATHS = ("model", "data", "eval_data", "output", "scratch", "script", "source_dir")
+DATA = ("data", "eval_data")
+PATHS = ("model", *DATA, "output", "scratch", "script", "source_dir")
 MAPPINGS = ("columns", "environment", "hyperparameters", "tags", "trainer_args")
 
 # Other tools' names for our settings, which spelling alone would not lead to.
@@ -18,6 +19,9 @@ _OTHER_NAMES = {
     "model_name_or_path": "model",
     "dataset": "data",
     "data_path": "data",
+    "datasets": "data",
+    "max_samples": "max_rows",
+    "num_proc": "dataset_num_proc",
     "train_file": "data",
     "validation_file": "eval_data",
     "test_size": "eval_share",
@@ -70,6 +74,7 @@ _DECIDED_BY = {
     **{
         name: name
         for name in (
+            "dataset_num_proc",
             "learning_rate",
             "logging_steps",
             "max_length",
@@ -90,7 +95,6 @@ _UNSUPPORTED = {
     "chat_template_path",
     "completion_only_loss",
     "dataset_kwargs",
-    "dataset_num_proc",
     "deepspeed",
     "enable_jit_checkpoint",
     "eos_token",

@@ -64,7 +64,7 @@ def as_dict(plan: "Plan") -> dict[str, Any]:
     found, offer, shapes = plan._forecast, plan._offer, plan._facts.shapes
     names = ["fits", "problems", "changes", "warnings", "instance_type", "instance_count"]
     names += ["volume_size_in_gb", "usd_per_hour", "steps"]
-    setup = found.fit.recipe.setup
+    setup, first = found.fit.recipe.setup, offer and offer.cpu_job
     training = {
         "placement": setup.placement,
         "processes": setup.processes,
@@ -81,6 +81,9 @@ def as_dict(plan: "Plan") -> dict[str, Any]:
         "price_source": offer and offer.usd_per_hour and ("live" if offer.live_price else "table"),
         "max_runtime_in_seconds": offer and offer.runtime_limit,
         "seconds": {phase: _bounds(seconds) for phase, seconds in found.seconds.items()},
+        "prepared_by": plan._facts.preparer,
+        "prepare_instance_type": first and first.instance.name,
+        "prepare_instance_count": first and first.hosts,
         "parameters": shapes.parameters,
         "data": {name: asdict(amount) for name, amount in found.amounts.items()},
         "ledger": [
@@ -101,7 +104,7 @@ def as_dict(plan: "Plan") -> dict[str, Any]:
                 "instance_type": other.instance.name,
                 "placement": other.forecast.fit.recipe.setup.placement if found.amounts else None,
                 "usd_per_hour": other.usd_per_hour and other.usd_per_hour.low,
-                "hours": _bounds(other.cost and other.forecast.total_seconds * (1 / 3600)),
+                "hours": _bounds(other.cost and other.seconds * (1 / 3600)),
                 "cost_usd": _bounds(other.cost),
             }
             for other in plan._others
@@ -134,7 +137,7 @@ def _tables(plan: "Plan") -> tuple[Rows, Rows, Rows, Rows, Rows]:
         peaks.append((resource, f"{peak(parts)}{headroom}"))
     others: Rows = [("next best", "GPUs", "time", "cost")] * bool(plan._others)
     for other in plan._others:
-        time = duration(other.forecast.total_seconds) if other.cost else ""
+        time = duration(other.seconds) if other.cost else ""
         others.append((other.instance.name, _devices(other.forecast), time, _cost(other)))
     remarks: Rows = [("warning", warning) for warning in plan.warnings]
     remarks += [("problem", problem) for problem in plan._problems]
@@ -147,10 +150,11 @@ def _summary(plan: "Plan") -> Rows:
     found, job, offer, shapes = plan._forecast, plan.job, plan._offer, plan._facts.shapes
     method = f"script {job.script}" if job.script else job.method + ", merged" * job.merge
     rows: Rows = [("model", f"{job.model}: {_count(shapes.parameters)} parameters, {method}")]
+    sources = ", ".join(job.sources("data"))
     where = f"{found.machine.hosts} x {found.machine.name}" if offer else job.backend
     machine = ("machine", f"{where}{', spot' * job.spot}: {_devices(found)}")
     if not found.amounts:
-        rows += [("data", f"{job.data}: {decimal(plan._facts.data_bytes)}"), machine]
+        rows += [("data", f"{sources}: {decimal(plan._facts.data_bytes)}"), machine]
     else:
         data, recipe = found.amounts["train"], found.fit.recipe
         about = "about " * (not data.exact)
@@ -160,7 +164,12 @@ def _summary(plan: "Plan") -> Rows:
             f"{job.batch_size} {'packed ' * found.fit.packed}rows of up to {found.max_length:,} "
             f"tokens; micro-batch {recipe.setup.micro_batch}, accumulation {recipe.accumulation}"
         )
-        rows += [("data", f"{job.data}: {counts}"), machine, ("steps", steps)]
+        rows += [("data", f"{sources}: {counts}"), machine, ("steps", steps)]
+    if offer and (first := offer.cpu_job):
+        hosts = f"{first.hosts} x {first.instance.name}"
+        rows.append(
+            ("prepare", f"first, on {hosts}: {duration(first.seconds)}, unless S3 has the store")
+        )
     if found.amounts and not found.problems:
         parts = (
             f"{name} {duration(sum(map(found.seconds.__getitem__, phases), Range()))}"

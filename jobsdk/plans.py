@@ -13,7 +13,7 @@ from jobsdk.errors import InputError
 from jobsdk.job import Job
 from jobsdk.jobfile import JobSource, as_job
 from jobsdk.keys import on_s3
-from jobsdk.planning import changes, machine, torchless, trial
+from jobsdk.planning import changes, machine
 from jobsdk.planning.disk import FileSystem, Write
 from jobsdk.planning.facts import Facts, gather
 from jobsdk.planning.forecast import Forecast, check_data
@@ -47,8 +47,7 @@ class Plan:
     @property
     def job(self) -> Job:
         """With its revision and `max_length` pinned."""
-        job = self._facts.job
-        return job if job.script else job.replace(max_length=self._forecast.max_length)
+        return self._facts.at_length(self._forecast.max_length).job
 
     @property
     def fits(self) -> bool:
@@ -104,7 +103,8 @@ class Plan:
     @property
     def hours(self) -> Range | None:
         """`low` and `high`, from the start to the end of the upload. None for a script."""
-        return self._forecast.total_seconds * (1 / 3600) if self._forecast.amounts else None
+        seconds = self._offer.seconds if self._offer else self._forecast.total_seconds
+        return seconds * (1 / 3600) if self._forecast.amounts else None
 
     @property
     def cost_usd(self) -> Range | None:
@@ -127,15 +127,15 @@ class Plan:
         """The same job as the SageMaker SDK's `ModelTrainer`. Its inputs are uploaded now."""
         from jobsdk.backends.sagemaker.estimator import make_estimator
 
-        launch = self._sagemaker(new_run_id(self.job))
-        self._try_data()
-        return make_estimator(launch)
+        plan = self
+        if self._offer and self._offer.cpu_job:  # a ModelTrainer is one job
+            plan = _plan_sagemaker(self.job, is_inside=True)
+        return make_estimator(plan._sagemaker(new_run_id(self.job)))
 
     def launch(self) -> Run:
         run_id = new_run_id(self.job)
         if self._offer:
             launch = self._sagemaker(run_id)
-            self._try_data()
             record = Record.of(run_id, launch.job)
             launch.upload()
             launch.create(record)
@@ -159,12 +159,6 @@ class Plan:
         if self._offer is None:
             raise InputError(f"That needs backend=sagemaker, not backend={self.job.backend}.")
         return Launch(replace(self._facts, job=self.job), name, self._offer, self._secrets)
-
-    def _try_data(self) -> None:
-        """The plan has seen a sample. Before money is spent, the rest is looked at too."""
-        if not all(amount.exact for amount in self._forecast.amounts.values()):
-            with torchless.helper() as call:
-                call(trial.try_preparing, self.job, self._facts.model.folder, self._facts.splits)
 
 
 def plan(job: JobSource = None, /, **settings: Any) -> Plan:
@@ -191,12 +185,12 @@ def _plan_here(job: Job) -> Plan:
     return Plan(facts, verdict.forecast, verdict.disks, verdict.problems, verdict.changes)
 
 
-def _plan_sagemaker(job: Job) -> Plan:
+def _plan_sagemaker(job: Job, *, is_inside: bool = False) -> Plan:
     from jobsdk.backends.sagemaker import access, choice, offers
 
     with offers.reading_market(job.region) as market:
         hub_access, secrets = access.find_tokens(job)
-        facts = gather(job, hub_access)
+        facts = replace(gather(job, hub_access), is_inside=is_inside)
         best, others, advice = choice.choose(facts, market())
     return Plan(facts, best.forecast, [best.volume], best.problems, advice, best, others, secrets)
 

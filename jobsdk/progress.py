@@ -64,22 +64,34 @@ class Progress:
 
 
 class Meter:
-    """Reports how much of a phase is done, every few seconds."""
+    """Reports how much of a phase is done: on a screen as a bar, and else every few seconds."""
 
     def __init__(self, phase: str, total: int) -> None:
         self._phase = phase
         self._total = max(total, 1)
-        self._done = 0
+        self._done = 0.0
         self._began = self._reported = time.monotonic()
+        self._bar = None
+        if sys.stderr.isatty():
+            from tqdm import tqdm
 
-    def advance(self, amount: int) -> None:
+            tqdm.monitor_interval = 0  # no thread, since its process may fork
+            self._bar = tqdm(desc=phase, total=total, unit="B", unit_scale=True, leave=False)
+
+    def advance(self, amount: float) -> None:
         self._done += amount
         now = time.monotonic()
-        if self._done and now - self._reported >= REPORT_SECONDS:
+        if self._bar is not None:
+            self._bar.update(min(self._done, self._total) - self._bar.n)
+        elif self._done and now - self._reported >= REPORT_SECONDS:
             self._reported = now
             share = min(self._done / self._total, 1)
             left = (now - self._began) * (1 - share) / share
             Progress(phase=self._phase, percent=int(100 * share), seconds_left=int(left)).report()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
 
 
 def note(sentence: str) -> None:

@@ -16,6 +16,8 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}  # name -> {branch: folder}
+        self.cards = {}  # name -> the head of a data set's README
+        self.bytes_sent = 0
         self.gated = {}  # name -> the token that has access
         self.downloads = []  # (revision asked for, file), of whole files only
 
@@ -23,8 +25,10 @@ class Hub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
-        api = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?", path)
-        file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
+        api = re.fullmatch(
+            r"/api/(?:models|datasets)/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?", path
+        )
+        file = re.fullmatch(r"(?:/datasets)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         name = (api or file or [None, None])[1]
         if name not in self.server.repositories:
             return self._send(401, headers={"X-Error-Code": "RepoNotFound"})
@@ -41,7 +45,8 @@ class _Handler(BaseHTTPRequestHandler):
             for p in folder.rglob("*")
             if p.is_file()
         ]
-        answer = listing if api[2] == "tree" else {"id": name, "sha": commit_of(folder)}
+        card = {"cardData": self.server.cards[name]} if name in self.server.cards else {}
+        answer = listing if api[2] == "tree" else {"id": name, "sha": commit_of(folder), **card}
         return self._send(200, json.dumps(answer).encode())
 
     do_HEAD = do_GET
@@ -70,6 +75,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
+            self.server.bytes_sent += len(body)
             self.wfile.write(body)
 
     def log_message(self, *_):

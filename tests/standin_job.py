@@ -124,7 +124,8 @@ class TrainingJob:
 
     @property
     def _checkpoints(self):
-        return self.request["CheckpointConfig"]["S3Uri"].rstrip("/") + "/"
+        config = self.request.get("CheckpointConfig", {"S3Uri": f"{self._results}/unused"})
+        return config["S3Uri"].rstrip("/") + "/"
 
     def _lay_out(self, host, root):
         for folder in ("tmp", "ml/input/config", "ml/model", "ml/checkpoints", "ml/output/data"):

@@ -33,6 +33,10 @@ def read(aws: Aws, uri: str, span: range | None = None) -> bytes:
         return bytes(aws.client("s3").get_object(Bucket=bucket, Key=key, **part)["Body"].read())
 
 
+def encryption(kms_key_id: str | None) -> dict[str, str]:
+    return {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key_id} if kms_key_id else {}
+
+
 def check_region(aws: Aws, uri: str, setting: str) -> None:
     bucket, _ = split(uri)
     try:

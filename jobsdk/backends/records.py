@@ -14,6 +14,7 @@ from jobsdk.job import Job
 _RECORD = "run.json"
 # By this, `list` finds our jobs among an account's, and an IAM policy can name them.
 SAGEMAKER_PREFIX = "jobsdk-"
+CPU_JOB_SUFFIX = "-data"
 
 
 class Record(Versioned):

@@ -18,7 +18,7 @@ from jobsdk.errors import InputError
 from jobsdk.folders import make_folder
 from jobsdk.keys import on_s3
 from jobsdk.planning.code import own_code
-from jobsdk.planning.facts import Facts
+from jobsdk.planning.facts import Facts, job_file
 from jobsdk.runtime import caches
 from jobsdk.runtime.layout import Layout
 
@@ -79,7 +79,7 @@ def _lay_out(facts: Facts, run: LocalRun, engine: docker.Engine | None) -> dict[
     for folder in links.values():
         make_folder(folder, "output")
     layout.job.parent.mkdir(parents=True)
-    layout.job.write_bytes(facts.job_file())
+    layout.job.write_bytes(job_file(job))
     downloads = []
     for name, source in facts.channels.items():
         if on_s3(source.folder):
@@ -90,7 +90,7 @@ def _lay_out(facts: Facts, run: LocalRun, engine: docker.Engine | None) -> dict[
             )
         elif name == "source":
             _copy({file: Path(source.folder, file) for file in source.files}, layout.channel(name))
-        elif len(source.files) > _MAX_FILE_MOUNTS:
+        elif len(source.files) > _MAX_FILE_MOUNTS or source.is_store:
             links[layout.channel(name)] = Path(source.folder)
         else:  # file by file, since a Hub snapshot's links would lead nowhere in a container
             links |= {layout.channel(name) / f: Path(source.folder, f) for f in source.files}

@@ -8,17 +8,23 @@ be given to its stop token. Users' text is never searched, so it cannot pass for
 
 import os
 import re
-from dataclasses import replace
+from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from jobsdk.data.examples import Conversation, Message
-from jobsdk.data.jsonl import BadRow
+from jinja2 import nodes
+
+from jobsdk.data import repairs
+from jobsdk.data.bounds import find_bounds
+from jobsdk.data.examples import Conversation, Message, Span
+from jobsdk.data.files import BadRow
 from jobsdk.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Span = tuple[int, int]
+Written = tuple[str, list[Span], tuple[str, ...]]
+"""The text, the character span of each answer to learn, and the repairs that it took."""
 
 # For models that have none. It adds no token, since an adapter could not learn a new one.
 DEFAULT_TEMPLATE = r"""
@@ -45,8 +51,8 @@ class ChatFormat:
         self.is_default = not tokenizer.chat_template
         default = "{{- bos_token }}\n" * adds_bos + DEFAULT_TEMPLATE
         self.template: str | dict[str, str] = tokenizer.chat_template or default
-        self.folded_system = 0
-        """How many conversations had their system text moved into the first user message."""
+        self._source = default if self.is_default else tokenizer.get_chat_template()
+        self._bounds = find_bounds(self._source, tokenizer.special_tokens_map)
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self._added = re.compile("|".join(map(re.escape, [*added, tokenizer.eos_token])))
         try:
@@ -78,17 +84,55 @@ class ChatFormat:
         if not (self._added.sub("", rest).strip() or self._prompt_after_user.endswith(rest)):
             self._closings.append(rest)
 
-    def render(self, conversation: Conversation) -> tuple[str, list[Span]]:
-        """The text, and the character span of each answer to learn."""
+    @property
+    def opens_reasoning(self) -> bool:
+        """Then a `<think>` that begins an answer may be the prompt's, and not to be learnt."""
+        return any(
+            "<think>" in text for text in (self._prompt_after_user, *self._bounds["openings"])
+        )
+
+    def parse(self) -> nodes.Template:
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+
+        tree: nodes.Template = _compile_jinja_template(self._source).environment.parse(self._source)
+        return tree
+
+    def render(self, conversation: Conversation) -> Written:
         try:
-            return self._locate(conversation)
-        except BadRow:
-            folded = _fold_system(conversation)
-            if folded is None:
-                raise
-        located = self._locate(folded)
-        self.folded_system += 1
-        return located
+            return *self._locate(conversation), ()
+        except BadRow as problem:
+            first = problem
+        # A template that knows tools keeps its own way of writing them in every row.
+        name, mend = (
+            ("ids", repairs.respell_ids) if self._has_tools else ("tools", repairs.tools_as_text)
+        )
+        mended = mend(conversation)
+        tries = {
+            ("system",): repairs.fold_system(conversation),
+            (name,): mended,
+            (name, "system"): mended and repairs.fold_system(mended),
+        }
+        for names, changed in tries.items():
+            with suppress(BadRow):
+                if changed:
+                    return *self._locate(changed), names
+        raise first
+
+    @cached_property
+    def _has_tools(self) -> bool:
+        call = _CALL | {"function": {"name": "the_tool", "arguments": {}}}
+        tool = {
+            "name": "the_tool",
+            "description": "d",
+            "parameters": {"type": "object", "properties": {}},
+        }
+        messages: list[Message] = [_QUESTION, _ANSWER | {"content": "", "tool_calls": [call]}]
+        with suppress(BadRow):
+            return (
+                self._render(messages, [{"type": "function", "function": tool}]).count("the_tool")
+                > 1
+            )
+        return False
 
     def _locate(self, conversation: Conversation) -> tuple[str, list[Span]]:
         messages, tools = conversation.messages, conversation.tools
@@ -140,14 +184,18 @@ class ChatFormat:
             if not header or found < 0:
                 raise BadRow(f"message {index + 1} is an answer with no question before it.")
             return found + len(header) + text.startswith("\n", found + len(header))
+        start = ends[index - 1]
+        # Trailing white space lies behind the mark, and the template may or may not keep it.
+        content = before[-1]["content"]
+        space = content[len(content.rstrip()) :]
+        known = (kept + opening for opening in self._bounds["openings"] for kept in ("", space))
+        if lengths := [len(opening) for opening in known if text.startswith(opening, start)]:
+            return start + max(lengths)
         if before[-1]["role"] == "user":
             prompt = self._prompt_after_user
         else:
             prompt = self._after_last_mark(before, conversation.tools, prompt=True)
-        start = ends[index - 1]
-        # Trailing white space lies behind the mark, and the template may or may not keep it.
-        content = before[-1]["content"]
-        space = content[len(content.rstrip()) :] if before[-1]["role"] == "user" else ""
+        space *= before[-1]["role"] == "user"
         return start + max(
             len(os.path.commonprefix([expected, text[start : start + len(expected)]]))
             for expected in (prompt, space + prompt)
@@ -159,10 +207,15 @@ class ChatFormat:
         calls = message.get("tool_calls", ())
         own_end = ends.get(index, start)
         limit = min((end for end in ends.values() if end > own_end), default=len(text))
+        for call in calls:
+            own_end = max(own_end, text.find(call["function"]["name"], own_end, limit))
         stop = (self._call_stops if calls else self._stops).search(text, own_end, limit)
         end = stop.end() if stop else own_end
         if stop:
-            end += max((len(c) for c in self._closings if text.startswith(c, end)), default=0)
+            known = [c.partition(stop[0])[2] for c in self._bounds["closings"] if stop[0] in c]
+            end += max(
+                (len(c) for c in known or self._closings if text.startswith(c, end)), default=0
+            )
         if end <= start or any(call["function"]["name"] not in text[start:end] for call in calls):
             lost = "tool call" if calls else "answer"
             raise BadRow(f"the model's chat template leaves out the {lost} in message {index + 1}.")
@@ -200,14 +253,3 @@ def _marked(messages: list[Message]) -> list[Message]:
             content = body + _MARK.format(index) + content[len(body) :]
         marked.append(message | {"content": content})
     return marked
-
-
-def _fold_system(conversation: Conversation) -> Conversation | None:
-    """The system text at the head of the first user message, for templates that have no place
-    for it (early Mistral) or that drop it from a finished conversation (Mistral v0.3)."""
-    messages = conversation.messages
-    if [message["role"] for message in messages[:2]] != ["system", "user"]:
-        return None
-    first = messages[1] | {"content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}
-    trained = [index - 1 for index in conversation.trained]
-    return replace(conversation, messages=[first, *messages[2:]], trained=trained)

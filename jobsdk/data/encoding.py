@@ -1,77 +1,43 @@
 """Examples as token ids, with the tokens to learn marked by position and never by id."""
 
-from bisect import bisect_left, bisect_right
+import hashlib
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
-from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jobsdk.data.chat import ChatFormat, Span
-from jobsdk.data.examples import Completion, Conversation, Example
+from jobsdk.data import pieces
+from jobsdk.data.chat import ChatFormat
+from jobsdk.data.engines import ByteLevel, Engine, Reference
+from jobsdk.data.examples import Completion, Conversation, Encoded, Example, Span, Text
+from jobsdk.data.files import BadRow
+from jobsdk.data.json_rows import NOT_UTF8
+from jobsdk.data.skeletons import Skeletons
 from jobsdk.errors import InputError
 
 if TYPE_CHECKING:
-    from tokenizers import Encoding
     from transformers import PreTrainedTokenizerBase
 
+_CHECKED_CHARACTERS = 3000  # of each batch; the reference is some 40 times slower
 
-@dataclass(frozen=True, slots=True)
+
+class Inexact(Exception):
+    """A shortcut differed from the tokenizer or the template."""
+
+
+@dataclass(slots=True)
 class Rendered:
     text: str
     answers: list[Span] | None
     """Character spans to learn. None for plain text, which is learnt whole."""
     add_bos: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Document:
-    """Tokens that may attend to each other."""
-
-    ids: NDArray[np.uint32]
-    trained: NDArray[np.bool_]
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-
-@dataclass(frozen=True, slots=True)
-class Encoded:
-    ids: NDArray[np.uint32]
-    answers: list[Span] | None
-    """Token spans to learn."""
-
-    @property
-    def needed_length(self) -> int:
-        """The least `max_length` that loses nothing."""
-        return self.answers[-1][1] if self.answers else 0
-
-    def fit(self, max_length: int) -> list[Document]:
-        """Text is split. A conversation keeps the answers that fit whole, which may be none:
-        half an answer has no stop token, and would teach the model to run on."""
-        if self.answers is None:
-            edges = [*range(0, len(self.ids), max_length), len(self.ids)]
-            if len(edges) > 2 and edges[-1] - edges[-2] == 1:
-                edges[-2] -= 1  # a token alone is predicted from nothing
-            return [_document(self.ids[a:b], [(0, b - a)]) for a, b in pairwise(edges)]
-        kept = [span for span in self.answers if span[1] <= max_length]
-        if not kept:
-            return []
-        length = len(self.ids) if len(self.ids) <= max_length else kept[-1][1]
-        return [_document(self.ids[:length], kept)]
-
-
-def _document(ids: NDArray[np.uint32], spans: list[Span]) -> Document:
-    trained = np.zeros(len(ids), dtype=np.bool_)
-    for start, end in spans:
-        trained[start:end] = True
-    trained[0] = False  # nothing precedes it, except another document
-    return Document(ids, trained)
+    source: Conversation | None = None
+    repairs: tuple[str, ...] = ()
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> "PreTrainedTokenizerBase":
@@ -92,49 +58,87 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> "PreTrainedTokenize
     return tokenizer
 
 
+def vocabulary_digest(tokenizer: "PreTrainedTokenizerBase") -> str:
+    return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
+
+
 class Encoder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", *, fast: bool = False) -> None:
+        """The `fast` ways take about a second to set up."""
         self.tokenizer = tokenizer
         self._eos: str = tokenizer.eos_token
+        self._bos: int | None = tokenizer.bos_token_id
         # This call also clears any truncation or padding saved in tokenizer.json.
-        self._adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
-        self.saw_chat = False
+        self._adds_bos = tokenizer("a")["input_ids"][:1] == [self._bos]
+        self._fast = fast
+        self._reference = Reference(tokenizer.backend_tokenizer)
+
+    @cached_property
+    def engine(self) -> Engine:
+        """Made at its first use, so that each worker process has threads of its own."""
+        backend = self.tokenizer.backend_tokenizer
+        if not self._fast or backend.encode_special_tokens:
+            return self._reference
+        description = json.loads(backend.to_str())
+        if ByteLevel.suits(description):
+            with suppress(ValueError):  # fastokens refuses what it does not support
+                return ByteLevel(backend, description)
+        cuts = pieces.find_cuts(backend, description)
+        return pieces.Pieces(backend, cuts) if cuts else self._reference
 
     @cached_property
     def chat(self) -> ChatFormat:
-        self.saw_chat = True
         return ChatFormat(self.tokenizer, adds_bos=self._adds_bos)
 
-    def render(self, example: Example) -> Rendered:
-        if isinstance(example, Conversation):
-            return Rendered(*self.chat.render(example), add_bos=False)  # the template's business
-        if isinstance(example, Completion):
+    @cached_property
+    def _skeletons(self) -> Skeletons:
+        return Skeletons(self.chat)
+
+    def render(self, example: Example) -> Rendered | Encoded | None:
+        """None for a row that has no text."""
+        if type(example) is Conversation:
+            text, answers, repairs = self._skeletons.render(example, trusted=self._fast)
+            rendered = Rendered(text, answers, False, example, repairs)  # the template's BOS only
+        elif type(example) is Completion:
             text = example.prompt + example.completion.removesuffix(self._eos) + self._eos
-            return Rendered(text, [(len(example.prompt), len(text))], self._adds_bos)
-        return Rendered(example.text.removesuffix(self._eos) + self._eos, None, self._adds_bos)
+            rendered = Rendered(text, [(len(example.prompt), len(text))], self._adds_bos)
+        elif type(example) is not Text:
+            return example  # type: ignore[return-value]
+        elif example.text and not example.text.isspace():
+            text = example.text.removesuffix(self._eos) + self._eos
+            rendered = Rendered(text, None, self._adds_bos)
+        else:
+            return None
+        try:
+            text.isascii() or text.encode()
+        except UnicodeEncodeError:
+            raise BadRow(NOT_UTF8) from None
+        return rendered
 
-    def encode(self, batch: Sequence[Rendered]) -> list[Encoded]:
-        backend = self.tokenizer.backend_tokenizer
-        # The fast call leaves out character offsets, which plain text does not need.
-        offsets = any(rendered.answers for rendered in batch)
-        encode = backend.encode_batch if offsets else backend.encode_batch_fast
-        encodings = encode([rendered.text for rendered in batch], add_special_tokens=False)
-        bos = self.tokenizer.bos_token_id
-        return [_encoded(*pair, bos) for pair in zip(batch, encodings, strict=True)]
+    def encode(self, batch: Sequence[Rendered | Encoded]) -> list[Encoded]:
+        texts = [row for row in batch if type(row) is Rendered]
+        encoded = self.engine.encode([row.text for row in texts], [row.answers for row in texts])
+        if self._fast and texts:
+            self._check(texts, encoded)
+        for row, tokens in zip(texts, encoded, strict=True):
+            if row.add_bos and tokens.ids[0] != self._bos:
+                tokens.ids = np.concatenate((np.array([self._bos], np.uint32), tokens.ids))
+                tokens.answers = tokens.answers and [(a + 1, b + 1) for a, b in tokens.answers]
+        made = iter(encoded)
+        return [row if isinstance(row, Encoded) else next(made) for row in batch]
 
-
-def _encoded(rendered: Rendered, encoding: "Encoding", bos: int | None) -> Encoded:
-    ids = encoding.ids
-    prefix = [bos] if rendered.add_bos and ids[0] != bos else []
-    answers = None
-    if rendered.answers is not None:
-        # A token that straddles the start of an answer is learnt with it.
-        offsets = encoding.offsets
-        answers = [
-            (
-                len(prefix) + bisect_right(offsets, start, key=itemgetter(1)),
-                len(prefix) + bisect_left(offsets, end, key=itemgetter(0)),
-            )
-            for start, end in rendered.answers
-        ]
-    return Encoded(np.array(prefix + ids, dtype=np.uint32), answers)
+    def _check(self, texts: list[Rendered], encoded: list[Encoded]) -> None:
+        """One row that is picked by place, and the one that is least like ASCII of a few."""
+        spread = range(0, len(texts), 1 + len(texts) // 16)
+        odd = max(spread, key=lambda index: not texts[index].text.isascii())
+        for index in {odd, len(texts) // 2}:
+            row, ours = texts[index], encoded[index]
+            if row.source and self.chat.render(row.source)[0] != row.text:
+                raise Inexact
+            text, answers = [row.text], [row.answers]
+            if len(row.text) > 2 * _CHECKED_CHARACTERS:
+                text, answers = [row.text[:_CHECKED_CHARACTERS]], [None]
+                (ours,) = self.engine.encode(text, answers)
+            (theirs,) = self._reference.encode(text, answers)
+            if not np.array_equal(ours.ids, theirs.ids) or ours.answers != theirs.answers:
+                raise Inexact

@@ -4,6 +4,8 @@ It holds no table, so shuffling is global in constant memory and any step's rows
 once. A checkpoint's step refers to this order: the values must never change.
 """
 
+from itertools import accumulate, pairwise
+
 _MASK = 2**64 - 1
 _ROUNDS = 8
 
@@ -32,3 +34,10 @@ def _mix(value: int) -> int:
     value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK
     return value ^ value >> 31
+
+
+def shares_of(rows: int, weights: list[float]) -> list[int]:
+    """How many of an epoch's rows each source gives: one, and of the rest its share."""
+    spare, total = rows - len(weights), sum(weights)
+    edges = [0, *(round(spare * part / total) for part in accumulate(weights[:-1])), spare]
+    return [1 + end - start for start, end in pairwise(edges)]

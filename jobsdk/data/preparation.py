@@ -1,37 +1,54 @@
 """`prepare`: a job's data as a store, without training."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
-from jobsdk.data.jsonl import data_files, data_sources
-from jobsdk.data.store import Manifest
-from jobsdk.data.writer import StoreWriter
+from jobsdk.data import report
+from jobsdk.data.folder import Folder
+from jobsdk.data.inputs import store_among
+from jobsdk.data.keeping import find_store, keep_store
+from jobsdk.data.manifest import Manifest
+from jobsdk.data.writer import Order
 from jobsdk.errors import InputError
-from jobsdk.folders import filling
+from jobsdk.folders import size_of
 from jobsdk.jobfile import JobSource, as_job
-from jobsdk.keys import on_s3
-from jobsdk.planning import disk
-from jobsdk.planning.facts import examine
-from jobsdk.planning.model import find_model
-from jobsdk.progress import note
+from jobsdk.planning import disk, machine
+from jobsdk.planning.amounts import refuse_overlong
+from jobsdk.planning.facts import Facts, gather
+from jobsdk.planning.model import OWN_LOGIN
 
 
 def prepare(job: JobSource = None, /, **settings: Any) -> Manifest:
-    """Write the store that a job would train on to `output`. No weights are downloaded."""
+    """Write the store that a job would train on to `output`. No weights are downloaded.
+
+    A store of the same data and settings that is there already is kept, and any other is replaced.
+    """
     job = as_job(job, settings)
     if job.script:
         raise InputError("prepare does not run a script. Remove script.")
     if job.output is None:
         raise InputError("output is required: the folder to write the store to.")
-    for key in ("data", "eval_data", "output"):
-        if on_s3(getattr(job, key)):
-            raise InputError(f"{key} is on S3, and prepare takes only paths on this machine.")
-    folder = Path(job.output)
-    facts = examine(job, find_model(job), data_sources(job))
+    facts = gather(job, OWN_LOGIN, needs_weights=False)
+    if store_among(facts.inputs):
+        raise InputError(f"data={job.data} is a prepared store already.")
     length = facts.lengths(job)[0]
-    disk.check([disk.store(facts.amounts(length), facts.vocabulary, folder, "output")])
-    if warning := facts.context_warning(length):
-        note(warning)
-    job = job.replace(max_length=length)
-    with filling(folder, "output"):
-        return StoreWriter(job, facts.model.folder, folder).write(data_files(job))
+    refuse_overlong(job, facts.census, facts.amounts(length), length)  # type: ignore[arg-type]
+    manifest = prepare_here(facts.at_length(length), Folder(job.output, job.region), "output")
+    lines = [*facts.data_warnings(length), *report.describe(manifest), report.show_sample(manifest)]
+    print(*lines, sep="\n", file=sys.stderr)
+    return manifest
+
+
+def prepare_here(facts: Facts, folder: Folder, setting: str) -> Manifest:
+    """`facts` are those `at_length`. `setting` is the one that moves the folder."""
+    job, path = facts.job, Path(folder.location)
+    if not (folder.is_remote or find_store(folder, facts.recipe)):
+        write = disk.store(facts.amounts(job.max_length or 0), facts.vocabulary, path, setting)
+        disk.check([write], {path: size_of(path / facts.recipe[:12])})
+    workers = facts.workers(machine.count_cpus(), machine.ram_limit())
+    manifest = keep_store(
+        Order(job, facts.model.folder, facts.inputs, folder, facts.recipe, workers)
+    )
+    assert manifest  # there is one host
+    return manifest

@@ -6,21 +6,20 @@ ids          uint16 or uint32 x tokens
 trained      one bit per token, highest bit first
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, BinaryIO, Literal, TypedDict
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jobsdk.data.encoding import Document
 from jobsdk.errors import JobsdkError
-from jobsdk.formats import publish
 
 IGNORED = -100
 TokenType = Literal["<u2", "<u4"]
 _INDEX = "<u4"
+# A split's shards are listed in a file of such entries, which opens at once however long it is.
+ENTRY = np.dtype([("name", "S44"), ("rows", "<u4"), ("documents", "<u4"), ("tokens", "<u4")])
+Shard = tuple[str, int, int, int]
 
 
 class Item(TypedDict):
@@ -29,50 +28,45 @@ class Item(TypedDict):
     seq_lengths: list[int]
 
 
-@dataclass(frozen=True, slots=True)
-class Shard:
-    name: str
-    rows: int
-    documents: int
-    tokens: int
+def shard_bytes(
+    row_sizes: Sequence[int], lengths: Sequence[int], ids: NDArray[Any], trained: NDArray[np.bool_]
+) -> bytes:
+    starts = (np.cumsum([0, *counts]).astype(_INDEX) for counts in (row_sizes, lengths))
+    return b"".join(array.tobytes() for array in (*starts, ids, np.packbits(trained)))
 
 
-def write_shard(path: Path, rows: Sequence[Sequence[Document]], token_type: TokenType) -> Shard:
-    documents = [document for row in rows for document in row]
-    ids = np.concatenate([document.ids for document in documents]).astype(token_type)
-    arrays = (
-        np.cumsum([0, *map(len, rows)]).astype(_INDEX),
-        np.cumsum([0, *map(len, documents)]).astype(_INDEX),
-        ids,
-        np.packbits(np.concatenate([document.trained for document in documents])),
-    )
-    publish(path, b"".join(array.tobytes() for array in arrays))
-    return Shard(path.name, len(rows), len(documents), len(ids))
+def size_of_shard(shard: Shard, token_type: TokenType) -> int:
+    _, rows, documents, tokens = shard
+    return 4 * (rows + documents + 2) + np.dtype(token_type).itemsize * tokens + (tokens + 7) // 8
 
 
 def read_item(
-    folder: Path, shard: Shard, token_type: TokenType, index: int, *, packed: bool
+    read: Callable[[str, int, int], bytes],
+    shard: Shard,
+    token_type: TokenType,
+    index: int,
+    *,
+    packed: bool,
 ) -> Item:
     """Row `index` of the shard or, if not `packed`, document `index` alone."""
-    docs_at = 4 * (shard.rows + 1)
-    ids_at = docs_at + 4 * (shard.documents + 1)
-    trained_at = ids_at + np.dtype(token_type).itemsize * shard.tokens
-    with (folder / shard.name).open("rb", buffering=0) as file:
-        first, last = _read(file, 0, _INDEX, index, index + 2) if packed else (index, index + 1)
-        starts = _read(file, docs_at, _INDEX, int(first), int(last) + 1)
-        start, end = int(starts[0]), int(starts[-1])
-        ids = _read(file, ids_at, token_type, start, end).astype(np.int64)
-        bits = np.unpackbits(_read(file, trained_at, "u1", start // 8, (end + 7) // 8))
+    name, rows, documents, tokens = shard
+
+    def part(array_at: int, dtype: str, start: int, end: int) -> NDArray[Any]:
+        width = np.dtype(dtype).itemsize
+        content = read(name, array_at + width * start, array_at + width * end)
+        if len(content) != width * (end - start):
+            raise JobsdkError(f"The shard {name} is cut short. Prepare the data again.")
+        return np.frombuffer(content, dtype)
+
+    docs_at = 4 * (rows + 1)
+    ids_at = docs_at + 4 * (documents + 1)
+    trained_at = ids_at + np.dtype(token_type).itemsize * tokens
+    first, last = part(0, _INDEX, index, index + 2) if packed else (index, index + 1)
+    starts = part(docs_at, _INDEX, int(first), int(last) + 1)
+    start, end = int(starts[0]), int(starts[-1])
+    ids = part(ids_at, token_type, start, end).astype(np.int64)
+    bits = np.unpackbits(part(trained_at, "u1", start // 8, (end + 7) // 8))
     labels = np.where(bits[start % 8 :][: end - start], ids, IGNORED)
     return Item(
         input_ids=ids.tolist(), labels=labels.tolist(), seq_lengths=np.diff(starts).tolist()
     )
-
-
-def _read(file: BinaryIO, array_at: int, dtype: str, start: int, end: int) -> NDArray[Any]:
-    width = np.dtype(dtype).itemsize
-    file.seek(array_at + width * start)
-    content = file.read(width * (end - start))
-    if len(content) != width * (end - start):
-        raise JobsdkError(f"The shard {file.name} is cut short. Prepare the data again.")
-    return np.frombuffer(content, dtype)

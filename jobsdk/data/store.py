@@ -1,92 +1,99 @@
-"""A prepared store: immutable shards, and a manifest that is written last."""
+"""A prepared store, read in a shuffled order."""
 
 import os
 from bisect import bisect_right
+from collections import UserDict
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
-from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel
+import numpy as np
 
-from jobsdk.data.jsonl import SplitName
-from jobsdk.data.order import row_at
-from jobsdk.data.shards import Item, Shard, TokenType, read_item
+from jobsdk.data.folder import Folder
+from jobsdk.data.inputs import SplitName
+from jobsdk.data.manifest import Manifest
+from jobsdk.data.order import row_at, shares_of
+from jobsdk.data.prefetch import Prefetcher
+from jobsdk.data.shards import Item, read_item
 from jobsdk.errors import InputError
-from jobsdk.formats import Versioned
-
-MANIFEST = "manifest.json"
-
-
-class Split(BaseModel):
-    shards: list[Shard] = []
-    examples: int = 0
-    """Examples read, the cut and dropped ones included."""
-    cut: int = 0
-    """Conversations that lost their later answers to `max_length`."""
-    dropped: int = 0
-    """Examples of which no answer fits in `max_length`."""
-    trained_tokens: int = 0
-    longest_document: int = 0
-
-    @property
-    def rows(self) -> int:
-        return sum(shard.rows for shard in self.shards)
-
-    @property
-    def tokens(self) -> int:
-        return sum(shard.tokens for shard in self.shards)
-
-
-class Manifest(Versioned):
-    fingerprint: str
-    """SHA-256 of the shards' contents: equal fingerprints mean equal rows."""
-    token_type: TokenType
-    max_length: int
-    chat_template: str | dict[str, str] | None
-    """The template that the conversations were written with, if there were any."""
-    stop_token_id: int
-    splits: dict[SplitName, Split]
+from jobsdk.keys import on_s3
 
 
 class Store:
-    """The rows of one split in a shuffled order. Nothing is held in memory but the manifest."""
+    """The rows of one split. Nothing is held in memory but the list of its shards."""
 
-    def __init__(self, folder: Path, split: SplitName, seed: int, *, packed: bool) -> None:
-        self.manifest = Manifest.load(folder / MANIFEST)
+    def __init__(self, folder: Folder, split: SplitName, seed: int, *, packed: bool) -> None:
+        self.manifest = Manifest.of(folder)
         if split not in self.manifest.splits:
-            raise InputError(f"{folder} has no split {split!r}: {list(self.manifest.splits)}.")
+            raise InputError(
+                f"{folder.location} has no split {split!r}: {list(self.manifest.splits)}."
+            )
         self.split = self.manifest.splits[split]
-        self.packed = packed
-        self._folder = folder
-        self._seed = seed
-        counts = (shard.rows if packed else shard.documents for shard in self.split.shards)
-        self._starts = [0, *accumulate(counts)]
+        self.folder, self.packed, self._seed = folder, packed, seed
+        self._shards = self.split.entries(folder)
+        self._starts = np.zeros(len(self._shards) + 1, np.int64)
+        np.cumsum(self._shards["rows" if packed else "documents"], out=self._starts[1:])
+        self._prefetcher = Prefetcher(self.at)
+        weights = [source.weight for source in self.split.sources if source.weight]
+        firsts = accumulate((source.shards for source in self.split.sources), initial=0)
+        self._source_starts: list[int] = self._starts[list(firsts)].tolist()
+        self._slots = [0, *accumulate(shares_of(len(self), weights))] if weights[1:] else None
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return int(self._starts[-1])
 
     def __getitem__(self, index: int) -> Item:
+        return self.take([self._position(index)])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Mapping[str, Any]]:
+        """For a DataLoader. From a dict, `Trainer` would remove `seq_lengths` as unused."""
+        return list(map(UserDict, self.take([self._position(index) for index in indices])))
+
+    def _position(self, index: int) -> int:
         if not -len(self) <= index < len(self):
             raise IndexError(f"row {index} of a store with {len(self)} rows")
-        return self.at(int(index) % len(self))
+        return int(index) % len(self)
+
+    def take(self, positions: Sequence[int]) -> list[Item]:
+        """From S3 they are read side by side, and the next ones ahead."""
+        if self.folder.is_remote and positions:
+            return self._prefetcher.get(positions)
+        return list(map(self.at, positions))
 
     def at(self, position: int) -> Item:
         """Like indexing, but it runs on through later epochs, each in a new order."""
         row = row_at(position, len(self), self._seed)
-        number = bisect_right(self._starts, row) - 1
+        if slots := self._slots:  # each source goes round at its own pace
+            source = bisect_right(slots, row) - 1
+            taken = (
+                position // len(self) * (slots[source + 1] - slots[source]) + row - slots[source]
+            )
+            first, end = self._source_starts[source : source + 2]
+            row = first + row_at(taken, end - first, self._seed + (1 + source << 32))
+        number = int(self._starts.searchsorted(row, "right")) - 1
+        name, rows, documents, tokens = self._shards[number].item()
         return read_item(
-            self._folder,
-            self.split.shards[number],
+            self.folder.read_range,
+            (name.decode(), rows, documents, tokens),
             self.manifest.token_type,
-            row - self._starts[number],
+            row - int(self._starts[number]),
             packed=self.packed,
         )
+
+    @property
+    def collator(self) -> Callable[[list[Any]], Any]:
+        """Turns items into a model's inputs, with the documents of a row kept apart."""
+        from jobsdk.training.collator import Collator
+
+        return Collator(self.manifest.stop_token_id, packed=self.packed)
 
 
 def open_store(
     path: str | os.PathLike[str], seed: int = 0, *, split: SplitName = "train", packed: bool = True
 ) -> Store:
-    """A map-style, shuffled view of a store. An item has input_ids, labels and seq_lengths.
-
-    With `packed=False` each document is an item of its own.
+    """A map-style, shuffled view of a store, here or on S3. An item has input_ids, labels and
+    seq_lengths. With `packed=False` each document is an item of its own.
     """
-    return Store(Path(path).expanduser().absolute(), split, seed, packed=packed)
+    location = os.fspath(path)
+    location = location if on_s3(location) else os.path.abspath(os.path.expanduser(location))
+    return Store(Folder(location), split, seed, packed=packed)

@@ -1,201 +1,166 @@
-"""Turn a job's data files into a store, a block at a time so that memory stays constant."""
+"""Make a store: share the tasks out over processes and hosts, and write the manifest last."""
 
-import hashlib
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import multiprocessing
+import time
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from dataclasses import dataclass
+from itertools import groupby, islice
 from pathlib import Path
 
-from jobsdk.data.encoding import Encoded, Encoder, Rendered, load_tokenizer
-from jobsdk.data.examples import Example, Text, read_examples
-from jobsdk.data.jsonl import BadRow, DataFile, SplitName, total_size
-from jobsdk.data.packing import pack
-from jobsdk.data.shards import TokenType, write_shard
-from jobsdk.data.store import MANIFEST, Manifest, Split
-from jobsdk.errors import InputError
+from jobsdk.data import tasks
+from jobsdk.data.chunks import Allowance, ChunkEncoder, Tally
+from jobsdk.data.encoding import load_tokenizer
+from jobsdk.data.folder import Folder
+from jobsdk.data.inputs import Inputs, everything
+from jobsdk.data.manifest import Manifest
+from jobsdk.data.summary import Summary
+from jobsdk.data.tasks import Task
+from jobsdk.errors import JobsdkError
 from jobsdk.job import Job
 from jobsdk.planning.limits import read_limits
-from jobsdk.progress import Meter, note
-
-SHARD_TOKENS = 2**22
-_BATCH_CHARACTERS = 2**20  # the tokenizer's working memory is some 100 times this
+from jobsdk.progress import Meter
 
 
-class StoreWriter:
-    def __init__(self, job: Job, model_folder: Path, folder: Path) -> None:
-        self._job = job
-        self._limits = limits = read_limits(job, model_folder)
-        self._encoder = Encoder(load_tokenizer(model_folder, job.trust_remote_code))
-        self._folder = folder
-        self._token_type: TokenType = "<u2" if limits.vocabulary <= 2**16 else "<u4"
-        self._splits: dict[SplitName, Split] = {}
-        self._overlong: Counter[int] = Counter()  # examples by the length that they need
-        self._empty = 0
-        self._digest = hashlib.sha256()
+@dataclass(frozen=True)
+class Order:
+    job: Job
+    """With its `max_length`."""
+    model_folder: Path
+    inputs: Inputs
+    folder: Folder
+    recipe: str
+    workers: int
+    host: int = 0
+    hosts: int = 1
+    attempt: str = ""
+    """With several hosts, a name that they share and that no earlier attempt had."""
 
-    def write(self, files: dict[SplitName, list[DataFile]], *, quiet: bool = False) -> Manifest:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._splits = {name: Split() for name in files}
-        if self._job.eval_share:
-            self._splits["eval"] = Split()
-        meter = Meter("prepare", total_size(files))
-        for name, split_files in files.items():
-            for block in self._blocks(split_files, meter):
-                if self._job.eval_share:
-                    block, held = hold_out(block, self._job.eval_share, self._job.seed)
-                    self._add_shard("eval", held)
-                self._add_shard(name, block)
-        self._check()
-        chat = self._encoder.chat if self._encoder.saw_chat else None
-        tokenizer = self._encoder.tokenizer
-        manifest = Manifest(
-            fingerprint=self._digest.hexdigest(),
-            token_type=self._token_type,
-            max_length=self._limits.max_length,
-            chat_template=chat.template if chat else None,
-            stop_token_id=tokenizer.convert_tokens_to_ids(
-                chat.stop_token if chat else tokenizer.eos_token
-            ),
-            splits=self._splits,
-        )
-        manifest.save(self._folder / MANIFEST)
-        if not quiet:
-            self._tell_user()
-        return manifest
 
-    def _blocks(self, files: list[DataFile], meter: Meter) -> Iterator[list[Encoded]]:
-        block: list[Encoded] = []
-        tokens = 0
-        for batch in self._batches(files, meter):
-            encoded = self._encoder.encode(batch)
-            block += encoded
-            tokens += sum(len(example.ids) for example in encoded)
-            if tokens >= SHARD_TOKENS:
-                yield block
-                block, tokens = [], 0
-        if block:
-            yield block
-
-    def _batches(self, files: list[DataFile], meter: Meter) -> Iterator[list[Rendered]]:
-        batch: list[Rendered] = []
-        characters = 0
-        rows = (row for file in files for row in _render_file(file, self._job, self._encoder))
-        for size, rendered in rows:
-            meter.advance(size)
-            if rendered is None:
-                self._empty += 1
-                continue
-            batch.append(rendered)
-            characters += len(rendered.text)
-            if characters >= _BATCH_CHARACTERS:
-                yield batch
-                batch, characters = [], 0
-        if batch:
-            yield batch
-
-    def _add_shard(self, name: SplitName, examples: Sequence[Encoded]) -> None:
-        split, max_length = self._splits[name], self._limits.max_length
-        split.examples += len(examples)
-        documents = []
-        for example in examples:
-            kept = example.fit(max_length)
-            documents += kept
-            if example.needed_length > max_length:
-                self._overlong[example.needed_length] += 1
-                split.cut += bool(kept)
-                split.dropped += not kept
-        if not documents:
-            return
-        highest = max(int(document.ids.max()) for document in documents)
-        if highest >= self._limits.vocabulary:
-            raise InputError(
-                f"The tokenizer gives token {highest}, but model={self._job.model} has only "
-                f"{self._limits.vocabulary} embeddings. Its tokenizer belongs to another model."
-            )
-        lengths = [len(document) for document in documents]
-        if self._job.packing is False:
-            rows = [[document] for document in documents]
+def write_store(order: Order) -> Manifest | None:
+    """None on all hosts but the first. With several workers it forks."""
+    global _worker
+    job, under = order.job, order.recipe[:12] + "/"
+    _worker = worker = _Worker(order, under)
+    everyones = tasks.cut_into_tasks(job, order.inputs)
+    summary = Summary(order.job, order.inputs, worker.encoder)
+    is_limited = bool(job.max_rows or job.max_tokens)
+    if not is_limited:
+        everyones = tasks.with_lanes(everyones, order.workers * order.hosts)
+    own = everyones[order.host :: order.hosts]
+    meter = Meter("prepare", sum(task.size // task.lanes for task in own))
+    try:
+        if is_limited:
+            tallies = _in_order(own, worker, job, meter)
+        elif order.workers == 1:
+            tallies = (tally for task in own for tally in worker.run(task, meter.advance))
         else:
-            rows = [[documents[i] for i in row] for row in pack(lengths, max_length)]
-        path = self._folder / f"{name}-{len(split.shards):06}.bin"
-        split.shards.append(write_shard(path, rows, self._token_type))
-        split.trained_tokens += sum(int(document.trained.sum()) for document in documents)
-        split.longest_document = max(split.longest_document, *lengths)
-        self._digest.update(name.encode() + path.read_bytes())
-
-    def _check(self) -> None:
-        examples = sum(split.examples for split in self._splits.values())
-        overlong = self._overlong.total()
-        lost_split = any(s.examples and not s.shards for s in self._splits.values())
-        if overlong > self._job.max_overlong_share * examples or lost_split:
-            counted = f"{overlong:,} of {examples:,} examples"
-            share = None if lost_split else overlong / examples
-            raise too_long(self._job, self._limits.max_length, counted, share, max(self._overlong))
-        for name, split in self._splits.items():
-            if not split.shards:
-                cause = "data" if name == "train" else "eval_data"
-                if self._job.eval_share and examples:
-                    cause = f"eval_share={self._job.eval_share} of {examples} examples"
-                raise InputError(f"{cause} leaves no text for the {name} split.")
-
-    def _tell_user(self) -> None:
-        for name, split in self._splits.items():
-            note(
-                f"{name}: {split.examples:,} examples, {split.tokens:,} tokens "
-                f"({split.trained_tokens / split.tokens:.0%} trained), {split.rows:,} rows."
-            )
-            if split.cut or split.dropped:
-                note(
-                    f"{name}: {split.dropped:,} dropped as too long, {split.cut:,} cut after an "
-                    f"earlier answer. max_length={max(self._overlong)} would keep them whole."
-                )
-        if self._empty:
-            note(f"{self._empty:,} rows with an empty `text` were passed over.")
-        if self._encoder.saw_chat and self._encoder.chat.is_default:
-            note(
-                "The model has no chat template. It gets jobsdk's (### User: / ### Assistant:), "
-                "which is saved with the result."
-            )
-        if self._encoder.saw_chat and (folded := self._encoder.chat.folded_system):
-            note(
-                f"The chat template drops or rejects system messages, so in {folded:,} "
-                "conversations that text now opens the first user message."
-            )
+            tallies = _side_by_side(own, worker, order.workers, meter)
+        if order.host:
+            lines = (tally.model_dump_json(exclude={"sample"}) + "\n" for tally in tallies)
+            order.folder.write(f"{under}{order.attempt}-{order.host}.done", "".join(lines).encode())
+            return None
+        for tally in tallies:
+            summary.add(tally)
+    finally:
+        meter.close()
+    for host in range(1, order.hosts):
+        name = f"{under}{order.attempt}-{host}.done"
+        while not order.folder.sizes(name):  # if that host fails, SageMaker ends this one
+            time.sleep(1)
+        for line in order.folder.read(name).splitlines():
+            summary.add(Tally.model_validate_json(line))
+    return summary.finish(order.folder, under, order.recipe)
 
 
-def too_long(job: Job, max_length: int, which: str, share: float | None, needed: int) -> InputError:
-    """Without a `share`, nothing would be left to train on."""
-    accept = share and f", or max_overlong_share={math.ceil(100 * share) / 100} to train without"
-    return InputError(
-        f"{which} would lose an answer to max_length={max_length}; the limit is "
-        f"{job.max_overlong_share:.0%}. Set max_length={needed} to keep them all"
-        f"{f'{accept} those answers' if accept else ''}."
+class _Worker:
+    def __init__(self, order: Order, under: str) -> None:
+        self._order, self._under = order, under
+        job, size = order.job, sum(source.size for source in everything(order.inputs))
+        tokenizer = load_tokenizer(order.model_folder, job.trust_remote_code)
+        limits = read_limits(job, order.model_folder)
+        self.encoder = ChunkEncoder(job, limits, tokenizer, is_small=size <= tasks.CHUNK_BYTES)
+        self._present = order.folder.sizes(under)
+        self.read_bytes = multiprocessing.Value("d") if order.workers > 1 else None
+
+    def run(
+        self, task: Task, advance: Callable[[float], None], allowance: Allowance | None = None
+    ) -> Iterator[Tally]:
+        order = self._order
+        if task.span and (tally := self._finished(task.name(0))):
+            advance(task.size)
+            yield tally
+            return
+        for name, chunk in task.chunks(order.job, order.inputs[task.split][task.source]):
+            if not (tally := self._finished(name)):
+                tally, shards = self.encoder.encode(task.split, chunk, allowance or Allowance())
+                tally.name = name
+                for split, content in shards.items():
+                    order.folder.write(f"{self._under}{name}.{split}.bin", content)
+                order.folder.write(f"{self._under}{name}.json", tally.model_dump_json().encode())
+            advance(sum(batch.stored for _, batch in chunk))
+            yield tally
+
+    def _finished(self, name: str) -> Tally | None:
+        if not self._present.get(f"{self._under}{name}.json"):
+            return None
+        tally = Tally.model_validate_json(self._order.folder.read(f"{self._under}{name}.json"))
+        sizes = tally.shard_sizes(self.encoder.token_type)
+        return (
+            tally
+            if all(self._present.get(self._under + n) == s for n, s in sizes.items())
+            else None
+        )
+
+
+_worker: _Worker
+
+
+def _in_order(own: list[Task], worker: _Worker, job: Job, meter: Meter) -> Iterator[Tally]:
+    """With a limit, nothing past it is read."""
+    for (split, _), group in groupby(own, lambda task: (task.split, task.source)):
+        left = Allowance()
+        if split == "train":
+            left = Allowance(job.max_rows or math.inf, job.max_tokens or math.inf)
+        for tally in (t for task in group for t in worker.run(task, meter.advance, left)):
+            yield tally
+            left.rows -= sum(counts.examples for counts in tally.splits.values())
+            left.tokens -= tally.events["tokens"]
+            if left.is_spent:
+                break
+
+
+def _side_by_side(own: list[Task], worker: _Worker, workers: int, meter: Meter) -> Iterator[Tally]:
+    """In the tasks' order, so that the bad row that is named is the first."""
+    pool = futures.ProcessPoolExecutor(
+        min(workers, len(own) or 1), multiprocessing.get_context("fork")
     )
+    waiting, reported = iter(own), 0.0
+    running: list[futures.Future[list[Tally]]] = []
+    try:
+        while running := running + [
+            pool.submit(_run, t) for t in islice(waiting, 64 * workers - len(running))
+        ]:
+            if futures.wait(running[:1], timeout=0.2).done:
+                yield from running.pop(0).result()
+            meter.advance(-reported + (reported := worker.read_bytes.value))  # type: ignore[union-attr]
+    except futures.BrokenExecutor:
+        raise JobsdkError(
+            "A process that prepared the data was killed. If RAM ran out, lower dataset_num_proc. "
+            "What was finished is kept for the next try."
+        ) from None
+    finally:
+        for process in multiprocessing.active_children():
+            process.kill()
+        pool.shutdown(cancel_futures=True)
 
 
-def render(example: Example, encoder: Encoder) -> Rendered | None:
-    """None for a row that has no text."""
-    empty = isinstance(example, Text) and not example.text.strip()
-    return None if empty else encoder.render(example)
+def _run(task: Task) -> list[Tally]:
+    counter = _worker.read_bytes
 
+    def advance(amount: float) -> None:
+        with counter.get_lock():  # type: ignore[union-attr]
+            counter.value += amount  # type: ignore[union-attr]
 
-def _render_file(
-    file: DataFile, job: Job, encoder: Encoder
-) -> Iterator[tuple[int, Rendered | None]]:
-    """Each row's size in bytes and its text."""
-    for row, example in read_examples(file, job):
-        try:
-            rendered = render(example, encoder)
-        except BadRow as problem:
-            raise file.error(row.line, problem) from None
-        yield row.size, rendered
-
-
-def hold_out(block: list[Encoded], share: float, seed: int) -> tuple[list[Encoded], list[Encoded]]:
-    """The examples to train on, and the rest. Chosen by content, so copies stay together."""
-    keys = [hashlib.sha256(b"%d " % seed + example.ids.tobytes()).digest() for example in block]
-    last_held = sorted(keys)[max(1, round(share * len(block))) - 1]
-    return (
-        [example for example, key in zip(block, keys, strict=True) if key > last_held],
-        [example for example, key in zip(block, keys, strict=True) if key <= last_held],
-    )
+    return list(_worker.run(task, advance))

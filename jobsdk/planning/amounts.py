@@ -7,10 +7,12 @@ from typing import Self
 
 import numpy as np
 
-from jobsdk.data.jsonl import SplitName
+from jobsdk.data.chunks import hold_out
+from jobsdk.data.examples import trained_mask
+from jobsdk.data.inputs import SplitName
+from jobsdk.data.manifest import Split
 from jobsdk.data.packing import pack
-from jobsdk.data.store import Split
-from jobsdk.data.writer import SHARD_TOKENS, hold_out, too_long
+from jobsdk.data.summary import too_long
 from jobsdk.job import Job
 from jobsdk.planning.census import Census, Drawn
 
@@ -18,6 +20,7 @@ _LENGTH_STEP = 256
 _LEAST_LENGTH = 512
 _PACKED_AT_ONCE = 5000
 _LEAST_LENGTHS = 150
+_SHARD_TOKENS = 2**21
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,8 @@ class Amount:
 
     @classmethod
     def stored(cls, split: Split) -> Self:
-        documents = sum(shard.documents for shard in split.shards)
         counts = (split.tokens, split.trained_tokens, split.longest_document)
-        return cls(split.examples, documents, split.rows, *counts, split.cut + split.dropped)
+        return cls(split.examples, split.documents, split.rows, *counts, split.cut + split.dropped)
 
 
 Amounts = dict[SplitName, Amount]
@@ -67,7 +69,7 @@ def estimate(job: Job, census: Census, max_length: int) -> Amounts:
     if share := job.eval_share:
         whole = splits["train"]
         if whole.exact:
-            parts = hold_out(whole.examples, share, job.seed)
+            parts = hold_out(whole.examples, share, job.seed, exactly=True)
             kept, held = (Drawn(part, [1] * len(part), len(part), exact=True) for part in parts)
         else:
             kept, held = (
@@ -80,7 +82,9 @@ def estimate(job: Job, census: Census, max_length: int) -> Amounts:
 
 def refuse_overlong(job: Job, census: Census, amounts: Amounts, max_length: int) -> None:
     """As preparing would. From a sample, only if chance cannot explain it."""
-    examples = sum(amount.examples for amount in amounts.values())
+    if not census.splits:
+        return
+    examples = sum(amount.examples for amount in amounts.values()) or 1
     overlong = sum(amount.overlong for amount in amounts.values())
     drawn = [example for split in census.splits.values() for example in split.examples]
     exact = all(amount.exact for amount in amounts.values())
@@ -94,20 +98,21 @@ def refuse_overlong(job: Job, census: Census, amounts: Amounts, max_length: int)
 
 
 def _amount(drawn: Drawn, max_length: int) -> Amount:
-    lengths, weights, trained, overlong = [], [], 0.0, 0.0
+    documents, weights, overlong = [], [], 0.0
     for example, weight in zip(drawn.examples, drawn.weights, strict=True):
         overlong += weight * (example.needed_length > max_length)
         for document in example.fit(max_length):
-            lengths.append(len(document))
+            documents.append(document)
             weights.append(weight)
-            trained += weight * int(document.trained.sum())
+    lengths = [len(document.ids) for document in documents]
+    trained = np.repeat(weights, lengths)[trained_mask(documents)].sum() if documents else 0
     by_rows = drawn.rows / (sum(drawn.weights) or 1)
     rows = (
         len(pack(lengths, max_length)) if drawn.exact else sum(_rows(lengths, weights, max_length))
     )
     longest = max(lengths, default=0)
     return Amount(
-        examples=round(drawn.rows),
+        examples=math.ceil(round(drawn.rows, 3)),
         documents=math.ceil(round(sum(weights) * by_rows, 3)),
         packed_rows=math.ceil(rows),
         tokens=round(np.dot(lengths, weights)),
@@ -124,7 +129,7 @@ def _rows(lengths: list[int], weights: list[float], max_length: int) -> Iterator
     start, tokens = 0, 0.0
     for end, (length, weight) in enumerate(zip(lengths, weights, strict=True), 1):
         tokens += length * weight
-        if (tokens >= SHARD_TOKENS and end - start >= _LEAST_LENGTHS) or end == len(lengths):
+        if (tokens >= _SHARD_TOKENS and end - start >= _LEAST_LENGTHS) or end == len(lengths):
             sizes, counts = np.array(lengths[start:end]), np.array(weights[start:end])
             order = np.argsort(sizes)
             scale = min(1, _PACKED_AT_ONCE / counts.sum())

@@ -3,23 +3,21 @@
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate, count
 from pathlib import Path
 
 import numpy as np
 
-from jobsdk.data.encoding import Encoded, Encoder, load_tokenizer
-from jobsdk.data.examples import Example, Shape, interpret
-from jobsdk.data.jsonl import BadRow, SplitName, known_as, parse
-from jobsdk.data.writer import render
+from jobsdk.data.encoding import Encoder, Rendered, load_tokenizer, vocabulary_digest
+from jobsdk.data.examples import Encoded
+from jobsdk.data.files import BadRow
+from jobsdk.data.inputs import Inputs, SplitName, store_among
 from jobsdk.errors import InputError
 from jobsdk.job import Job
-from jobsdk.keys import on_s3
 from jobsdk.planning.limits import Limits, read_limits
-from jobsdk.planning.sources import Reader, Source, Unreadable
-from jobsdk.planning.windows import Line, first_lines, sample_lines
+from jobsdk.planning.sources import Source, Unreadable
+from jobsdk.planning.windows import Line, Sampler
 
 # Each is about half a second of work.
 _ROWS = 2000
@@ -40,7 +38,9 @@ class Drawn:
     rows: float
     """In the split. They are counted on many more lines than are tokenised."""
     exact: bool
-    readable: bool = True
+    size: float = 0
+    """Bytes that will be read, uncompressed."""
+    doubts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -48,103 +48,122 @@ class Census:
     limits: Limits
     tokenizer_bytes: int
     """As it will be saved."""
+    vocabulary: str
+    """Its digest."""
+    is_byte_level: bool
     splits: dict[SplitName, Drawn]
+    """Empty if the data is a store."""
 
 
-def take_census(job: Job, model_folder: Path, sources: dict[SplitName, Source]) -> Census:
+def take_census(job: Job, model_folder: Path, inputs: Inputs) -> Census:
     limits = read_limits(job, model_folder)
     tokenizer = load_tokenizer(model_folder, job.trust_remote_code)
     encoder = Encoder(tokenizer)
     splits = {}
-    for name, source in sources.items():
-        try:
-            splits[name] = _Draw(job, source, encoder).draw()
-        except Unreadable:
-            row = Encoded(np.zeros(limits.max_length, np.uint32), None)
-            rows = source.size / _GUESSED_BYTES_PER_TOKEN / limits.max_length
-            splits[name] = Drawn([row], [rows], rows, exact=False, readable=False)
+    for name, sources in () if store_among(inputs) else inputs.items():
+        parts = [_draw_or_guess(job, source, encoder, limits, len(sources)) for source in sources]
+        splits[name] = Drawn(
+            [example for part in parts for example in part.examples],
+            [weight for part in parts for weight in part.weights],
+            sum(part.rows for part in parts),
+            all(part.exact for part in parts),
+            sum(part.size for part in parts),
+            tuple(doubt for part in parts for doubt in part.doubts),
+        )
     saved = tokenizer.backend_tokenizer.to_str(pretty=True) + str(tokenizer.chat_template)
-    return Census(limits, len(saved.encode()), splits)
+    is_byte_level = str(tokenizer.backend_tokenizer.pre_tokenizer).startswith("ByteLevel")
+    return Census(limits, len(saved.encode()), vocabulary_digest(tokenizer), is_byte_level, splits)
 
 
-class _Draw:
-    def __init__(self, job: Job, source: Source, encoder: Encoder) -> None:
-        self._job, self._source, self._encoder = job, source, encoder
-        self._read = Reader(source.folder, job.region)
-        self._shapes: dict[str, Shape] = {}
+def _draw_or_guess(job: Job, source: Source, encoder: Encoder, limits: Limits, among: int) -> Drawn:
+    try:
+        return _draw(job, source, encoder, among)
+    except Unreadable:
+        row = Encoded(np.zeros(limits.max_length, np.uint32), None)
+        rows = source.size / _GUESSED_BYTES_PER_TOKEN / limits.max_length
+        doubt = f"{source.given} cannot be read from here, so its tokens are a guess."
+        return Drawn([row], [rows], rows, False, source.size, (doubt,))
 
-    def draw(self) -> Drawn:
-        for line in first_lines(self._source, self._read):  # they decide their files' shapes
-            with self._blaming(line):
-                self._example(line)
-        sample = sample_lines(self._source, self._read)
-        lines = [line for line in sample.lines if line.content.strip()]
-        exact = sample.whole and len(lines) <= _ROWS and self._source.size <= _CHARACTERS
-        rendered, hits, characters = {}, Counter[int](), 0
-        chances = _chances(lines)
-        for index in range(len(lines)) if exact else _evenly(chances):
-            if index not in rendered:
-                with self._blaming(lines[index]):
-                    example = self._example(lines[index])
-                    rendered[index] = text = example and render(example, self._encoder)
-                if text:
-                    characters += len(text.text if text.answers else text.text[:_SLICE])
-            hits[index] += 1
-            enough = characters >= _CHARACTERS and hits.total() >= _LEAST_ROWS
-            if not exact and (enough or hits.total() >= _ROWS):
-                break
-        texts = {index: text for index, text in sorted(rendered.items()) if text}
-        if not texts:
-            problem = "has no rows" if not self._shapes else "has no text"
-            setting = self._source.setting
-            raise InputError(f"{setting}={getattr(self._job, setting)} {problem}.")
 
-        weights = {i: 1.0 if exact else n * lines[i].weight / chances[i] for i, n in hits.items()}
-        # The data's bytes are known, and its rows nearly so, which corrects the luck of the draw.
-        by_bytes = sum(line.weight * len(line.content) for line in lines)
-        by_bytes /= sum(weight * len(lines[i].content) for i, weight in weights.items())
-        used = sum(weights[index] for index in texts) / sum(weights.values())
+def _draw(job: Job, source: Source, encoder: Encoder, among: int) -> Drawn:
+    problems: list[InputError] = []
 
-        cuts = [
-            t if exact or t.answers else replace(t, text=_slice(t.text)) for t in texts.values()
-        ]
-        examples = [
-            replace(e, ids=np.resize(e.ids, round(len(e.ids) * len(whole.text) / len(cut.text))))
-            for e, cut, whole in zip(self._encoder.encode(cuts), cuts, texts.values(), strict=True)
-        ]
-        rows = used * sum(line.weight for line in lines)
-        return Drawn(examples, [weights[index] * by_bytes for index in texts], rows, exact)
-
-    def _example(self, line: Line) -> Example | None:
-        fields = parse(line.content.decode(errors="surrogateescape"))
-        if not fields:
-            return None
-        shape, example = interpret(fields, self._job, self._shapes.get(line.file))
-        self._shapes[line.file] = shape
-        return example
-
-    @contextmanager
-    def _blaming(self, line: Line) -> Iterator[None]:
+    def render(line: Line) -> Rendered | Encoded | None:
         try:
-            yield
+            example = line.rows.example(line.content)
+            return encoder.render(example) if example else None
         except BadRow as problem:
-            place = f"the row at byte {line.start:,}"
-            if line.start < (2**24 if on_s3(self._source.folder) else 2**31):
-                blocks = (
-                    self._read(line.file, at, min(at + 2**24, line.start))
-                    for at in range(0, line.start, 2**24)
-                )
-                ends = [(block.count(b"\n"), block.count(b"\r")) for block in blocks]
-                place = f"line {1 + max(map(sum, zip(*ends, strict=True)), default=0)}"
-            name = known_as(self._job, self._source, line.file)
-            raise InputError(f"{name}, {place}: {problem}") from None
+            if line.place and not problems:
+                problems.append(line.rows.file.error(line.origin, line.place, problem))
+            if line.place and not job.skip_bad_rows:
+                raise problems[0] from None
+            return None
+
+    sampler = Sampler(job, source)
+    for line in sampler.first_lines():
+        render(line)
+    sample = sampler.sample()
+    lines, size = sample.lines, sum(line.weight * line.size for line in sample.lines)
+    exact = sample.whole and len(lines) <= _ROWS and size <= _CHARACTERS
+    rendered, hits, characters = {}, Counter[int](), 0
+    chances = _chances(lines)
+    for index in range(len(lines)) if exact else _evenly(chances):
+        if index not in rendered:
+            rendered[index] = text = render(lines[index])
+            if isinstance(text, Rendered):
+                characters += len(text.text if text.answers else text.text[:_SLICE])
+        hits[index] += 1
+        enough = characters * among >= _CHARACTERS or hits.total() * among >= _ROWS
+        if not exact and enough and hits.total() >= _LEAST_ROWS:
+            break
+    texts = {index: text for index, text in sorted(rendered.items()) if text}
+    if not texts:
+        empty = InputError(f"{source.setting}={source.given} has no {'text' if lines else 'rows'}.")
+        raise problems[0] if problems else empty
+
+    weights = {i: 1.0 if exact else n * lines[i].weight / chances[i] for i, n in hits.items()}
+    # The data's bytes are known, and its rows nearly so, which corrects the luck of the draw.
+    scale = size / sum(weight * lines[i].size for i, weight in weights.items())
+    rows = (
+        sum(line.weight for line in lines)
+        * sum(map(weights.__getitem__, texts))
+        / sum(weights.values())
+    )
+    examples = _encode(encoder, list(texts.values()), exact=exact)
+    tokens = scale * sum(weights[i] * len(e.ids) for i, e in zip(texts, examples, strict=True))
+    read = min(1, job.max_tokens / tokens) if job.max_tokens and source.setting == "data" else 1
+    doubt = f"Only the start of {source.given} could be sampled, so its counts may be off."
+    return Drawn(
+        examples,
+        [weights[index] * scale * read for index in texts],
+        rows * read,
+        exact,
+        size * read,
+        (doubt,) * sample.heads_only,
+    )
+
+
+def _encode(encoder: Encoder, rows: list[Rendered | Encoded], *, exact: bool) -> list[Encoded]:
+    cuts = [
+        replace(row, text=_slice(row.text))
+        if isinstance(row, Rendered) and not (exact or row.answers)
+        else row
+        for row in rows
+    ]
+    examples = encoder.encode(cuts)
+    for example, cut, whole in zip(examples, cuts, rows, strict=True):
+        if isinstance(cut, Rendered) and isinstance(whole, Rendered) and cut is not whole:
+            example.ids = np.resize(
+                example.ids, round(len(example.ids) * len(whole.text) / len(cut.text))
+            )
+    return examples
 
 
 def _chances(lines: list[Line]) -> list[float]:
     """Half by number and half by bytes: most rows are short, and most tokens are in long ones."""
     rows = sum(line.weight for line in lines)
-    size = sum(line.weight * len(line.content) for line in lines)
-    return [line.weight * (1 / rows + len(line.content) / size) / 2 for line in lines]
+    size = sum(line.weight * line.size for line in lines)
+    return [line.weight * (1 / rows + line.size / size) / 2 for line in lines]
 
 
 def _evenly(chances: list[float]) -> Iterator[int]:

@@ -65,6 +65,8 @@ def _kinds(job: Job, found: Forecast) -> Iterator[list[Change]]:
         yield [{"trainer_args.save_total_limit": limit} for limit in (2, 1)]
         halves = (found.max_length >> times for times in range(1, 8))
         yield [{"max_length": length} for length in halves if length >= _LEAST_LENGTH]
+    if job.dataset_num_proc:
+        yield [{"dataset_num_proc": None}]
     if job.merge:
         yield [{"merge": False}]
     if job.method != "full":

@@ -27,7 +27,7 @@ def own_code() -> dict[str, Path]:
     """The `code` channel. The entry script lies beside the package, so it imports this copy."""
     package = Path(__file__).parent.parent
     entrypoints = Path(str(files("jobsdk.entrypoints")))
-    modules = (path for path in package.rglob("*") if path.suffix in (".py", ".csv"))
+    modules = (path for path in package.rglob("*") if path.suffix in (".py", ".csv", ".json"))
     bundle = {f"jobsdk/{path.relative_to(package).as_posix()}": path for path in sorted(modules)}
     return bundle | {name: entrypoints / name for name in (ENTRY_SCRIPT, "requirements.txt")}
 

@@ -24,7 +24,7 @@ HEADROOM = 0.05
 _SAMPLING_DOUBT = 1.05
 _TIMING_DOUBT = 2
 # Bytes for the small files, with each rounded up to a block of the disk.
-_STORE_FILES = 12_000
+_STORE_FILES = 20_000
 _MODEL_FILES = 26_000  # configs, and PEFT's model card
 _TRAINER_FILES = 36_000  # arguments, scheduler, state, manifest, metrics
 _RANDOM_STATE = 16_400  # of each process
@@ -42,7 +42,7 @@ class Write(Part):
 
 
 def store(amounts: Amounts, vocabulary: int, folder: Path, setting: str) -> Write:
-    per_token = (2 if vocabulary <= 2**16 else 4) + 1 / 8
+    per_token = (2 if vocabulary <= 2**16 else 4) + 1 / 8 + 0.005  # ids, mask and tallies
     size = sum(
         (per_token * a.tokens + 8 * a.documents) * (1 if a.exact else _SAMPLING_DOUBT)
         for a in amounts.values()
@@ -161,8 +161,8 @@ def file_systems(writes: Iterable[Write], written: Mapping[Path, int] = {}) -> l
     return found
 
 
-def check(writes: Iterable[Write]) -> None:
-    if problems := shortfalls(file_systems(writes)):
+def check(writes: Iterable[Write], written: Mapping[Path, int] = {}) -> None:
+    if problems := shortfalls(file_systems(writes, written)):
         raise InputError("\n".join(problems))
 
 

@@ -1,42 +1,96 @@
 """All that must be looked up about a job before anything can be decided."""
 
+import math
 import operator
+import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal, Self
 
-from jobsdk.data.jsonl import SplitName, data_sources
+from jobsdk.data import given_store, recipe
+from jobsdk.data.inputs import Inputs, everything, find_inputs, pinned, store_among
+from jobsdk.data.manifest import Manifest
 from jobsdk.job import Job
+from jobsdk.locations import is_remote, on_hub
 from jobsdk.planning import amounts, code, disk, torchless
-from jobsdk.planning.amounts import Amounts
+from jobsdk.planning.amounts import Amount, Amounts
 from jobsdk.planning.census import Census, take_census
 from jobsdk.planning.headers import read_shapes
 from jobsdk.planning.limits import DEFAULT_MAX_LENGTH
 from jobsdk.planning.model import HubAccess, ModelFiles, find_model
+from jobsdk.planning.schedule import count_workers
 from jobsdk.planning.shapes import Shapes
 from jobsdk.planning.sources import Source
+
+LARGE_DATA_BYTES = 5 * 10**9  # past this, preparing could keep GPUs idle for many minutes
+# File mode copies about 10 GB a billed minute, and needs the disk.
+COPIED_BYTES = 50 * 10**9
+
+Preparer = Literal["nobody", "client", "job", "cpu job"]
 
 
 @dataclass(frozen=True)
 class Facts:
     job: Job
-    """With its revision pinned, and a slash after data that is a folder."""
+    """With its revisions pinned, and a slash after data that is a folder."""
     model: ModelFiles
-    splits: dict[SplitName, Source]
+    inputs: Inputs
     shapes: Shapes
     census: Census | None
     """None for a script, whose data may be anything."""
     missing_bytes: int
     """Of the model, on this machine."""
-    counted: dict[int, Amounts] = field(default_factory=dict)
-    """The data's amounts by `max_length`, as far as they are known."""
+    store: Manifest | None = None
+    """Once the data is prepared."""
     source_code: Source | None = None
+    is_inside: bool = False
+    """Whether the training job must prepare the data itself, if anyone is to."""
+    disk_is_short: bool = False
+    """Then a store on S3 is read by range, however small."""
+    _counted: dict[int, Amounts] = field(default_factory=dict)
+
+    @property
+    def preparer(self) -> Preparer:
+        job, sources = self.job, everything(self.inputs)
+        if job.script or store_among(self.inputs):
+            return "nobody"
+        if job.backend != "sagemaker" or self.is_inside:
+            return "job"
+        local = [not is_remote(source.folder) for source in sources]
+        if job.enable_network_isolation:
+            return "client" if all(local) else "job"
+        is_large = not all(local) and self.data_bytes > LARGE_DATA_BYTES
+        if is_large or job.prepare_instance_type or job.prepare_instance_count:
+            return "cpu job"
+        return "client" if any(local) else "job"
 
     @property
     def channels(self) -> dict[str, Source]:
-        """The user's files, by the channel in which they reach the job."""
+        """The user's files that are brought to the training job. It reads the others itself."""
+        is_brought = self.preparer in ("nobody", "job")
+        data = [
+            (s.channel, s) for s in everything(self.inputs) if is_brought and self._is_copied(s)
+        ]
         others = [("source", self.source_code), ("model", self.model.source)]
-        return {name: source for name, source in [*self.splits.items(), *others] if source}
+        return {name: source for name, source in [*data, *others] if source}
+
+    def _is_copied(self, source: Source) -> bool:
+        job = self.job
+        if not is_remote(source.folder) or on_hub(source.folder):
+            return not on_hub(source.folder)
+        if job.script or job.backend == "docker" or job.enable_network_isolation:
+            return True
+        if job.backend == "local":
+            return False
+        return (
+            self.copies_store(source.size) if source.is_store else source.size <= LARGE_DATA_BYTES
+        )
+
+    def copies_store(self, size: int) -> bool:
+        return self.job.enable_network_isolation or (
+            size <= COPIED_BYTES and not self.disk_is_short
+        )
 
     @property
     def vocabulary(self) -> int:
@@ -44,6 +98,8 @@ class Facts:
 
     def lengths(self, job: Job) -> list[int]:
         """The values that `max_length` may take, the best first."""
+        if self.store:
+            return [self.store.max_length]
         return [job.max_length] if job.max_length else self._open_lengths
 
     @cached_property
@@ -52,59 +108,84 @@ class Facts:
             amounts.lengths_to_try(self.job, self.census) if self.census else [DEFAULT_MAX_LENGTH]
         )
 
-    def context_warning(self, max_length: int) -> str | None:
-        context = self.census.limits.context if self.census else None
-        if not context or max_length <= context:
-            return None
-        return (
-            f"max_length={max_length} is past the {context} tokens of context that the model was "
-            "trained on."
-        )
+    def at_length(self, max_length: int) -> Self:
+        return replace(self, job=self.job.replace(max_length=max_length)) if self.census else self
+
+    @cached_property
+    def recipe(self) -> str:
+        """Of facts `at_length`. It reads all local data."""
+        return recipe.name_recipe(self.job, self.model.tokenizer_files, self.inputs)
+
+    def data_warnings(self, max_length: int) -> list[str]:
+        if not self.census:
+            return []
+        warnings = [doubt for drawn in self.census.splits.values() for doubt in drawn.doubts]
+        if max_length > (context := self.census.limits.context or math.inf):
+            warnings.append(
+                f"max_length={max_length} is past the {context} tokens of context that the model "
+                "was trained on."
+            )
+        for source in self.inputs["train"] if self.census.splits else ():
+            held = (
+                n
+                for n in source.files
+                if re.search(r"(^|/)(test|eval|val|valid|validation)[-./]", n)
+            )
+            if source.is_folder and (name := next(held, None)):
+                warnings.append(f"All of {source.given} is trained on, {name} too.")
+        return warnings
 
     def amounts(self, max_length: int) -> Amounts:
-        if self.census and max_length not in self.counted:
-            self.counted[max_length] = amounts.estimate(self.job, self.census, max_length)
-        return self.counted.get(max_length, {})
+        if self.store:
+            return {name: Amount.stored(split) for name, split in self.store.splits.items()}
+        if self.census and max_length not in self._counted:
+            self._counted[max_length] = amounts.estimate(self.job, self.census, max_length)
+        return self._counted.get(max_length, {})
 
     @property
     def data_bytes(self) -> int:
-        return sum(source.size for source in self.splits.values())
+        """As they will be read: uncompressed, and up to any limit."""
+        if self.census and self.census.splits:
+            return round(sum(drawn.size for drawn in self.census.splits.values()))
+        return sum(source.size for source in everything(self.inputs))
 
-    def job_file(self) -> bytes:
-        """The settings for the job itself, which is told its folders by its layout."""
-        inside = self.job.model_dump_json(
-            exclude={"output", "scratch"}, exclude_unset=True, indent=1
-        )
-        return inside.encode()
+    def workers(self, cpus: int, ram: int) -> int:
+        return count_workers(self.job, self.data_bytes, cpus, ram)
 
 
-def gather(job: Job, access: HubAccess) -> Facts:
+def job_file(job: Job) -> bytes:
+    """The settings for the job itself, which is told its folders by its layout."""
+    return job.model_dump_json(exclude={"output", "scratch"}, exclude_unset=True, indent=1).encode()
+
+
+def gather(job: Job, access: HubAccess, *, needs_weights: bool = True) -> Facts:
     """On the client, from the places where the user keeps things."""
     with torchless.helper() as call:
-        splits, source_code = data_sources(job), None
-        pinned = {source.setting: source.location for source in splits.values()}
+        inputs, source_code = find_inputs(job, token=access.token), None
+        job = pinned(job, inputs)
         if job.script:
             source_dir = Path(job.source_dir) if job.source_dir else None
-            source_code, pinned["script"] = code.find_script(job.script, source_dir)
-            pinned["source_dir"] = source_code.folder
+            source_code, script = code.find_script(job.script, source_dir)
+            job = job.replace(script=script, source_dir=source_code.folder)
         model = find_model(job, access=access)
-        if model.missing_bytes or job.backend == "sagemaker":
+        if needs_weights and (model.missing_bytes or job.backend == "sagemaker"):
             model.check_access()
-        return replace(examine(job.replace(**pinned), model, splits, call), source_code=source_code)
+        return replace(examine(job, model, inputs, call), source_code=source_code)
 
 
 def examine(
-    job: Job,
-    model: ModelFiles,
-    splits: dict[SplitName, Source],
-    call: torchless.Call = operator.call,
+    job: Job, model: ModelFiles, inputs: Inputs, call: torchless.Call = operator.call
 ) -> Facts:
     """Read the weights' headers and a sample of the data. Only the tokenizer is downloaded."""
-    job, census = job.replace(revision=model.commit), None
+    job, census, store = job.replace(revision=model.commit), None, None
     shapes = read_shapes(model)
     if not job.script:
         small = model.missing(model.small_files)
         disk.check([disk.Write("tokenizer", small, model.folder, "scratch")])
         model.download(model.small_files)
-        census = call(take_census, job, model.folder, splits)
-    return Facts(job, model, splits, shapes, census, model.missing_bytes)
+        store = given_store.read(job, inputs)
+        limited = job.replace(max_length=store.max_length) if store else job
+        census = call(take_census, limited, model.folder, inputs)
+        if store:
+            given_store.check_tokenizer(job, store, census.vocabulary)
+    return Facts(job, model, inputs, shapes, census, model.missing_bytes, store)

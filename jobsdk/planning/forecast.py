@@ -11,7 +11,8 @@ from jobsdk.job import Job
 from jobsdk.keys import on_s3
 from jobsdk.planning import disk, timing
 from jobsdk.planning.amounts import Amount, Amounts, refuse_overlong
-from jobsdk.planning.facts import Facts
+from jobsdk.planning.facts import COPIED_BYTES, Facts
+from jobsdk.planning.ledger import PHASES
 from jobsdk.planning.machine import Machine
 from jobsdk.planning.placement import Fit, fit
 from jobsdk.planning.recipe import count
@@ -19,9 +20,6 @@ from jobsdk.planning.schedule import SAVE_SECONDS, Schedule, make_schedule
 from jobsdk.planning.timing import Range
 from jobsdk.runtime.layout import Layout
 
-# File mode copies about 10 GB a billed minute, and needs the disk. Data is read once, in order,
-# which FastFile does well. Weights are mapped into memory, which it does badly.
-FAST_FILE_BYTES = 50 * 10**9
 PACKAGES_BYTES = 2 * 10**9  # installed at the start, with pip's and triton's caches
 _SCRIPT_ROWS = 10**6
 
@@ -40,6 +38,8 @@ class Forecast:
     """By phase. For a script, only those before it starts."""
     last_save_seconds: float
     """The longest from a request to stop until its checkpoint is on S3."""
+    store_bytes: int
+    """What a store that is yet to be made will take of this machine's disk."""
 
     @property
     def total_seconds(self) -> Range:
@@ -56,7 +56,9 @@ class Forecast:
 
 
 def is_streamed(channel: str, size: int) -> bool:
-    return channel in ("train", "eval") and size > FAST_FILE_BYTES
+    """Data is read once, in order, which FastFile does well. Weights are mapped into memory, which
+    it does badly."""
+    return channel.startswith(("train", "eval")) and size > COPIED_BYTES
 
 
 def forecast(facts: Facts, job: Job, machine: Machine, layout: Layout) -> Forecast:
@@ -75,10 +77,8 @@ def check_data(facts: Facts, found: Forecast) -> list[str]:
     if not facts.census:
         return []
     refuse_overlong(facts.job, facts.census, found.amounts, found.max_length)
-    warnings = list(filter(None, [facts.context_warning(found.max_length)]))
+    warnings = facts.data_warnings(found.max_length)
     for name, amount in found.amounts.items():
-        if not facts.census.splits.get(name, facts.census.splits["train"]).readable:
-            warnings.append(f"The {name} data cannot be read from here, so its tokens are a guess.")
         if amount.overlong:
             warnings.append(
                 f"{'' if amount.exact else 'About '}{amount.overlong:,} of the {amount.examples:,} "
@@ -103,13 +103,19 @@ def _forecast(facts: Facts, job: Job, machine: Machine, layout: Layout, length: 
     saves = disk.saves(job, shapes, tokenizer, found.recipe.ranks, schedule, longest)
 
     inputs = _inputs(facts, machine, layout)
-    store = disk.store(amounts, facts.vocabulary, layout.store, "scratch")
+    store = disk.store(amounts, facts.vocabulary, layout.stores, "scratch")
+    if facts.preparer in ("client", "cpu job"):
+        store = replace(store, size=store.size * facts.copies_store(store.size), phases=PHASES)
+    elif facts.preparer == "nobody":
+        store = replace(store, size=0)
+    is_made_here = facts.preparer == "job"
     writes = [*inputs, store, *disk.results(job, saves, layout)]
 
     download, channels, packages = inputs
     seconds = {
         "start": timing.PROCESS_START + timing.CLOUD_START * bool(packages.size),
-        "fetch": timing.FROM_HUB[machine.cloud] * download.size + timing.WITH_S3 * channels.size,
+        "fetch": timing.FROM_HUB[machine.cloud] * download.size
+        + timing.WITH_S3 * (channels.size + store.size * (not is_made_here)),
     }
     if amounts:
         results = saves.adapter + saves.model
@@ -117,7 +123,10 @@ def _forecast(facts: Facts, job: Job, machine: Machine, layout: Layout, length: 
         fewest = saves.count if job.save_steps else 1 + training.low / SAVE_SECONDS
         saved = Range(min(saves.count, fewest), saves.count)
         seconds |= {
-            "prepare": timing.PREPARING * facts.data_bytes,
+            "prepare": timing.preparing(
+                facts.census, facts.data_bytes, facts.workers(machine.cpus, machine.ram)
+            )
+            * is_made_here,
             "load": timing.PROCESS_START + timing.LOADING * facts.model.weight_bytes,
             "train": training,
             "evaluate": _evaluating(job, found, machine, amounts, schedule),
@@ -126,7 +135,9 @@ def _forecast(facts: Facts, job: Job, machine: Machine, layout: Layout, length: 
             "upload": timing.WITH_S3 * (results + saves.checkpoint) * machine.cloud,
         }
     last_save = found.step_seconds + (timing.WRITING + timing.WITH_S3) * saves.checkpoint
-    return Forecast(machine, length, amounts, found, schedule, writes, seconds, last_save.high)
+    return Forecast(
+        machine, length, amounts, found, schedule, writes, seconds, last_save.high, store.size
+    )
 
 
 def _inputs(facts: Facts, machine: Machine, layout: Layout) -> list[disk.Write]:

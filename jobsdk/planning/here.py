@@ -1,6 +1,7 @@
 """A job on the machine that this runs on, held against its real free space and memory."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from jobsdk.folders import size_of
 from jobsdk.job import Job
@@ -21,8 +22,9 @@ class Verdict:
 
 def judge(facts: Facts, machine: Machine, layout: Layout) -> Verdict:
     # The ledger counts restored checkpoints and the store, which may be there by now.
-    folders = (layout.checkpoints, layout.store) if layout.name else ()
-    written = {folder: size_of(folder) for folder in folders}
+    folders = {layout.checkpoints: layout.checkpoints} if layout.name else {}
+    folders |= {layout.stores: Path(layout.store)} if layout.store else {}
+    written = {place: size_of(folder) for place, folder in folders.items()}
 
     def check(job: Job) -> tuple[Forecast, list[disk.FileSystem], list[str]]:
         found = forecast(facts, job, machine, layout)

@@ -28,13 +28,15 @@ class Instance:
     nvme_gb: int
     """The fixed local disk. At 0 the type gets an EBS volume of any size."""
     usd_per_hour: float | None
-    """In a US region, from second-hand copies of AWS's price list."""
+    """In a US region, from second-hand copies of AWS's price list. m5 sizes are scaled by vCPU."""
 
     def machine(self, hosts: int) -> Machine:
         gpu = Gpu(self.gpu, int(self.gpu_mib * 2**20 * _USABLE_GPU), self.bf16)
         ram = int(self.ram_gib * 2**30 * _USABLE_RAM)
         flops = self.vcpus * _FLOPS_PER_VCPU
-        return Machine(self.name, (gpu,) * self.gpus, ram, self.bf16, flops, hosts, cloud=True)
+        return Machine(
+            self.name, (gpu,) * self.gpus, ram, self.bf16, flops, hosts, True, self.vcpus
+        )
 
 
 @cache
@@ -56,10 +58,10 @@ def instances() -> dict[str, Instance]:
     }
 
 
-def find_instance(name: str) -> Instance:
+def find_instance(name: str, setting: str = "instance_type") -> Instance:
     if name not in instances():
         raise InputError(
-            f"instance_type={name} is not a type whose disk and GPUs jobsdk knows."
+            f"{setting}={name} is not a type whose disk and GPUs jobsdk knows."
             + did_you_mean(name, instances())
         )
     return instances()[name]

@@ -40,6 +40,7 @@ class Machine:
     """In matrix products of fp32, if there is no GPU."""
     hosts: int = 1
     cloud: bool = False
+    cpus: int = 1
 
     def memory_for(self, setup: Setup) -> int:
         """Of the GPU that has the least, among those that `setup` uses."""
@@ -50,7 +51,12 @@ class Machine:
 def this_machine(gpus: list[Gpu], ram: int | None = None) -> Machine:
     bf16 = all(gpu.bf16 for gpu in gpus) if gpus else _cpu_has_bf16()
     limit = min(ram_limit(), ram or ram_limit())
-    return Machine("this machine", tuple(gpus), limit, bf16, 0 if gpus else _cpu_flops())
+    flops = 0 if gpus else _cpu_flops()
+    return Machine("this machine", tuple(gpus), limit, bf16, flops, cpus=count_cpus())
+
+
+def count_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def ram_limit() -> int:

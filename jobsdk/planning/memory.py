@@ -8,6 +8,7 @@ import math
 
 from jobsdk.planning.ledger import Part, between, peak
 from jobsdk.planning.recipe import Recipe, count, optimiser_bytes
+from jobsdk.planning.schedule import WORKER_BYTES
 from jobsdk.planning.shapes import NF4_BYTES
 
 MARGIN = 1.04  # on working memory, for the small tensors that have no term here
@@ -40,16 +41,18 @@ def gpu(recipe: Recipe) -> list[Part]:
     return [*parts, Part("CUDA and slack", int(fixed + _SLACK * working), phases=_LOADED)]
 
 
-def ram(recipe: Recipe, data_tokens: int) -> list[Part]:
+def ram(recipe: Recipe, data_tokens: int, preparers: int) -> list[Part]:
     """Without the page cache, which the system takes back when it needs to."""
     job, shapes, processes = recipe.job, recipe.shapes, recipe.setup.processes
     loaders = count(job, "dataloader_num_workers") or 0
     worker = _WORKER_BYTES[recipe.on_gpu] + loaders * _WORKER_BYTES[False] / 4
-    # Past a shard's worth of data, preparing takes no more. Python keeps what it has taken.
+    # The job's own process prepares small data, and Python keeps what it has taken for that.
     preparing = _PREPARE_BYTES * min(1, data_tokens / 5e5)
+    in_workers = preparers * WORKER_BYTES * (data_tokens > 2**21)
     parts = [
         Part("the job's process", int(_LEADER_BYTES)),
         Part("preparing", int(preparing), phases=between("prepare")),
+        Part("processes that prepare", in_workers, phases=("prepare",)),
         Part("workers", int(processes * worker), phases=_LOADED),
     ]
     if recipe.on_gpu:

@@ -102,6 +102,12 @@ class ModelFiles:
         index = next((name for name in self.small_files if name in _WEIGHTS), None)
         return list(_read_object(self.folder / index)["weight_map"]) if index else []
 
+    @property
+    def tokenizer_files(self) -> list[Path]:
+        """With the config, and any code that they need."""
+        unread = (*_WEIGHTS, "generation_config.json")
+        return [self.folder / name for name in sorted(self.small_files) if name not in unread]
+
     def check_access(self) -> None:
         """A gated repository lists its files to anyone, so ask for a weight file's headers."""
         if self.commit:

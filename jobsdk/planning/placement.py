@@ -12,7 +12,7 @@ from jobsdk.planning.amounts import Amount
 from jobsdk.planning.ledger import Part, peak
 from jobsdk.planning.machine import Machine
 from jobsdk.planning.recipe import Placement, Recipe, Setup, count
-from jobsdk.planning.schedule import divisors, worth_packing
+from jobsdk.planning.schedule import count_workers, divisors, worth_packing
 from jobsdk.planning.shapes import Shapes
 from jobsdk.planning.timing import Range, step_seconds
 
@@ -41,6 +41,7 @@ def fit(job: Job, shapes: Shapes, data: Amount, max_length: int, machine: Machin
     on_gpu = bool(machine.gpus)
     padding = count(job, "pad_to_multiple_of") or (_GPU_PADDING if on_gpu else 1)
     length = max(1, math.ceil(length / padding)) * padding
+    preparers = count_workers(job, 4 * data.tokens, machine.cpus, machine.ram)
 
     def attempt(setup: Setup) -> Fit:
         ranks = setup.processes * machine.hosts
@@ -48,7 +49,7 @@ def fit(job: Job, shapes: Shapes, data: Amount, max_length: int, machine: Machin
         if setup.placement == "spread":
             layers = memory.spread_layers(recipe, len(machine.gpus))
             recipe = replace(recipe, setup=replace(setup, layers=layers))
-        gpu, ram = memory.gpu(recipe), memory.ram(recipe, data.tokens)
+        gpu, ram = memory.gpu(recipe), memory.ram(recipe, data.tokens, preparers)
         problems = [
             *_shortfall(gpu, machine.memory_for(recipe.setup), "of each GPU's memory", machine),
             *_shortfall(ram, machine.ram, "of RAM", machine),

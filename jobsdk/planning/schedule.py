@@ -8,6 +8,8 @@ from jobsdk.job import Job
 MIN_PACKED_STEPS = 10
 MAX_EVALUATIONS = 10
 SAVE_SECONDS = 600
+WORKER_BYTES = 10**9  # the most that a process takes to prepare data
+_BYTES_PER_WORKER = 2**23
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,14 @@ def make_schedule(job: Job, rows: int) -> Schedule:
         logging_steps=job.logging_steps or min(10, max(1, steps // 100)),
         eval_steps=max(epoch_steps, math.ceil(steps / MAX_EVALUATIONS)),
     )
+
+
+def count_workers(job: Job, size: int, cpus: int, ram: int) -> int:
+    """To prepare `size` bytes. Data with a limit is read in order, by one."""
+    if job.max_rows or job.max_tokens:
+        return 1
+    wanted = min(cpus, ram // WORKER_BYTES - 1, math.ceil(size / _BYTES_PER_WORKER))
+    return job.dataset_num_proc or max(1, wanted)
 
 
 def divisors(number: int, limit: int) -> list[int]:

@@ -12,6 +12,7 @@ from functools import cache
 from importlib.resources import files
 
 from jobsdk.planning.amounts import Amount
+from jobsdk.planning.census import Census
 from jobsdk.planning.machine import Machine
 from jobsdk.planning.memory import kept_per_token
 from jobsdk.planning.recipe import Recipe
@@ -42,7 +43,7 @@ CLOUD_START = Range(150, 600)  # billed: pulling the image, and installing the p
 PROCESS_START = Range(2.5, 20)  # importing the libraries
 FROM_HUB = {True: _per_byte(80, 600), False: _per_byte(10, 200)}  # in the cloud, and here
 WITH_S3 = _per_byte(80, 400)
-PREPARING = _per_byte(1.5, 6)
+_PREPARING = {True: _per_byte(8, 50), False: _per_byte(2, 15)}  # a core, byte-level BPE or not
 LOADING = _per_byte(150, 2000)
 WRITING = _per_byte(150, 1500)
 
@@ -59,6 +60,10 @@ class _Device:
     bandwidth: float
     link: float
     doubt: Range
+
+
+def preparing(census: Census | None, size: int, workers: int) -> Range:
+    return Range(0, 3) + _PREPARING[bool(census and census.is_byte_level)] * (size / workers)
 
 
 def step_seconds(recipe: Recipe, machine: Machine, data: Amount, rows: int) -> Range:

@@ -7,10 +7,13 @@ process of its own, in which torch is hidden.
 import operator
 import os
 import pickle
+import signal
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -21,16 +24,18 @@ Call = Callable[..., Any]
 
 
 @contextmanager
-def helper() -> Iterator[Call]:
-    """Good for one call. The process starts now, and imports meanwhile."""
-    if "torch" in sys.modules or not find_spec("torch"):
+def helper(*, fresh: bool = False) -> Iterator[Call]:
+    """Good for one call. The process starts now, and imports meanwhile. A `fresh` one is wanted by
+    work that forks, which is safe only before any library has started threads."""
+    if not fresh and ("torch" in sys.modules or not find_spec("torch")):
         yield operator.call
         return
+    alone = dict.fromkeys(("RAYON_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1") if fresh else {}
     with subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__],
+        [sys.executable, "-P", "-m", __name__, str(os.getpid())],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        env=os.environ | alone | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
         start_new_session=True,  # Ctrl-C is for its parent
     ) as process:
 
@@ -46,11 +51,14 @@ def helper() -> Iterator[Call]:
         try:
             yield call
         finally:
-            process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def _serve() -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     answer = os.fdopen(os.dup(1), "wb")
+    os.register_at_fork(after_in_child=answer.close)  # the parent reads until all have closed it
     os.dup2(2, 1)  # whatever a library prints is no part of the answer
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
@@ -66,6 +74,12 @@ def _serve() -> None:
     pickle.dump(result, answer)
     answer.flush()
     os._exit(0)
+
+
+def _end_with_parent() -> None:
+    while os.getppid() == int(sys.argv[1]):
+        time.sleep(0.05)
+    os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -5,11 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from jobsdk.locations import split_pattern
 from jobsdk.runtime.caches import DEFAULT_SCRATCH, SCRATCH
 
 ROOT = "JOBSDK_ROOT"
 DEFAULT_ROOT = "/opt/ml"
 JOB_NAME = "TRAINING_JOB_NAME"  # SageMaker's own variable
+KEPT_STORES = "JOBSDK_KEPT_STORES"
+"""An s3:// prefix under which the job looks for its store, and leaves it for the next."""
+PREPARE_TO = "JOBSDK_PREPARE_TO"
+"""Set for a job that only prepares the data: the store's place on S3."""
+_STORE = "JOBSDK_STORE"
 
 
 @dataclass(frozen=True)
@@ -17,6 +23,8 @@ class Layout:
     root: Path
     scratch: Path
     name: str
+    store: str = ""
+    """The folder of the prepared data, here or on S3, once the pre-flight has found it."""
 
     @classmethod
     def from_environment(cls) -> Self:
@@ -24,18 +32,20 @@ class Layout:
             root=Path(os.environ.get(ROOT, DEFAULT_ROOT)),
             scratch=Path(os.environ.get(SCRATCH, DEFAULT_SCRATCH)),
             name=os.environ.get(JOB_NAME, "job"),
+            store=os.environ.get(_STORE, ""),
         )
 
     def variables(self) -> dict[str, str]:
         """The environment from which a job finds this layout."""
-        return {ROOT: str(self.root), SCRATCH: str(self.scratch), JOB_NAME: self.name}
+        places = {ROOT: self.root, SCRATCH: self.scratch, JOB_NAME: self.name, _STORE: self.store}
+        return {name: str(place) for name, place in places.items()}
 
     def channel(self, name: str) -> Path:
         return self.root / "input" / "data" / name
 
-    def arrived(self, name: str, source: str) -> Path:
-        """Where the user's file, or their folder if `source` ends in a slash, is in a channel."""
-        return self.channel(name) / source.rpartition("/")[2]
+    def arrived(self, name: str, source: str) -> str:
+        """Where the user's file or glob, or their folder if `source` ends in a slash, is here."""
+        return f"{self.channel(name)}/{split_pattern(source)[1]}"
 
     @property
     def resource_config(self) -> Path:
@@ -106,5 +116,6 @@ class Layout:
         return self.scratch / "scripts" / self.name
 
     @property
-    def store(self) -> Path:
-        return self.scratch / "stores" / self.name
+    def stores(self) -> Path:
+        """Each is named after its recipe, so runs that share a scratch share their stores."""
+        return self.scratch / "stores"

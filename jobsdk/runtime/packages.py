@@ -20,7 +20,9 @@ _PIP = (sys.executable, "-m", "pip", "install", "--no-input", "--disable-pip-ver
 def missing_pins(requirements: Path) -> list[str]:
     lines = requirements.read_text().splitlines()
     pins = dict(line.split("==") for line in lines if line and not line.startswith("#"))
-    if _version("pydantic") and all(_version(name) == pins[name] for name in _STACK):
+    if all(map(_version, ("pydantic", "fastokens", "zstandard"))) and all(
+        _version(name) == pins[name] for name in _STACK
+    ):
         return []
     return [f"{name}=={version}" for name, version in pins.items() if _version(name) != version]
 

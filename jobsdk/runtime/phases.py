@@ -5,23 +5,25 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
-from jobsdk.data.jsonl import data_files, data_sources
-from jobsdk.data.store import MANIFEST, Manifest
-from jobsdk.data.writer import StoreWriter
-from jobsdk.errors import InputError
+from jobsdk.data import report
+from jobsdk.data.folder import Folder
+from jobsdk.data.inputs import find_inputs, store_among
+from jobsdk.data.keeping import copy_store, find_store
+from jobsdk.data.manifest import Manifest
+from jobsdk.data.preparation import prepare_here
+from jobsdk.errors import InputError, JobsdkError
 from jobsdk.job import Job
 from jobsdk.planning import changes
-from jobsdk.planning.amounts import Amount
 from jobsdk.planning.facts import Facts, examine
 from jobsdk.planning.forecast import Forecast, check_data
 from jobsdk.planning.here import judge
 from jobsdk.planning.machine import Machine, this_machine
 from jobsdk.planning.model import find_model
 from jobsdk.planning.recipe import Setup
-from jobsdk.progress import Meter, Progress
+from jobsdk.progress import Meter, Progress, note
 from jobsdk.runtime import container, packages, restore, script, tokens
 from jobsdk.runtime.hosts import Hosts
-from jobsdk.runtime.layout import Layout
+from jobsdk.runtime.layout import KEPT_STORES, Layout
 from jobsdk.runtime.usage import Recorder
 from jobsdk.runtime.workers import read_job, run_workers
 from jobsdk.training import hardware
@@ -56,7 +58,9 @@ def preflight(layout: Layout) -> Work:
     job, hosts = read_job(layout), Hosts.of(layout)
     tokens.load(job.region)
     model = find_model(job, layout.channel("model"))
-    facts = examine(job, model, {} if job.script else data_sources(job, layout))
+    facts = replace(
+        examine(job, model, {} if job.script else find_inputs(job, layout)), is_inside=True
+    )
     # Each host decides for itself, so with several all must see the same figures.
     machine = this_machine(hardware.find_gpus(free=len(hosts.names) == 1))
     machine = replace(machine, hosts=len(hosts.names), bf16=hardware.has_bf16())
@@ -64,7 +68,8 @@ def preflight(layout: Layout) -> Work:
     check_data(facts, found)
     model.download(model.small_files)
     if not job.script:
-        facts = replace(facts, job=facts.job.replace(max_length=found.max_length))
+        facts, given = facts.at_length(found.max_length), store_among(facts.inputs)
+        layout = replace(layout, store=given.folder if given else str(layout.stores / facts.recipe))
         _check_trainer(job, layout)
     for folder in (layout.model, layout.checkpoints, layout.output_data):
         folder.mkdir(parents=True, exist_ok=True)
@@ -96,16 +101,38 @@ def fetch(work: Work) -> None:
 
 def prepare(work: Work) -> None:
     Progress(phase="prepare").report()
-    writer = StoreWriter(work.job, work.facts.model.folder, work.layout.store)
-    manifest = writer.write(data_files(work.job, work.layout))
+    folder = Folder(work.layout.store, work.job.region)
+    manifest = work.facts.store or _make_store(work, folder)
+    for line in report.describe(manifest):
+        note(line)
     restore.restore(work.layout, manifest.fingerprint, first_host=work.hosts.rank == 0)
+
+
+def _make_store(work: Work, folder: Folder) -> Manifest:
+    """On SageMaker it is kept on S3, for the next run and for a restart of this one."""
+    facts, job = work.facts, work.job
+    if KEPT_STORES not in os.environ:
+        return prepare_here(facts, folder, "scratch")
+    from jobsdk.aws.s3 import encryption
+
+    kept = Folder(os.environ[KEPT_STORES] + facts.recipe, job.region, encryption(job.kms_key_id))
+    if manifest := find_store(kept, facts.recipe):
+        note(f"The store in {kept.location} has this very data, and is used again.")
+        copy_store(kept, folder)
+        return manifest
+    manifest = prepare_here(facts, folder, "scratch")
+    try:
+        if not work.hosts.rank:
+            copy_store(folder, kept)
+    except JobsdkError as error:
+        note(f"The store could not be kept on S3, so the next run prepares it again. {error}")
+    return manifest
 
 
 def train(work: Work) -> None:
     # The data's size is exact by now, and a download takes long enough for the disk to change.
-    manifest = Manifest.load(work.layout.store / MANIFEST)
-    amounts = {name: Amount.stored(split) for name, split in manifest.splits.items()}
-    facts = replace(work.facts, missing_bytes=0, counted={manifest.max_length: amounts})
+    manifest = Manifest.of(Folder(work.layout.store, work.job.region))
+    facts = replace(work.facts, missing_bytes=0, store=manifest)
     setup = _require_fit(facts, work.machine, work.layout).fit.recipe.setup
     Progress(phase="load").report()
     run_workers(

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 from pydantic import BaseModel
@@ -107,9 +108,8 @@ class Recorder:
         shutil.rmtree(layout.worker_reports, ignore_errors=True)
         gpu, saving = (max((r[key] for r in reports), default=0) for key in ("gpu", "checkpoints"))
         at_end = sum(map(size_of, (layout.checkpoints, layout.model, layout.adapter)))
-        disk = (
-            self._missing - self._model.missing_bytes + size_of(layout.store) + max(saving, at_end)
-        )
+        store = size_of(Path(layout.store)) if found.store_bytes and layout.store else 0
+        disk = self._missing - self._model.missing_bytes + store + max(saving, at_end)
 
         def seconds(phases: tuple[str, ...], actual: float) -> Seconds:
             expected = sum((found.seconds.get(phase, Range()) for phase in phases), Range())

@@ -35,7 +35,7 @@ def run_workers(
     module: str, job: Job, layout: Layout, model: Path, hosts: Hosts, setup: Setup
 ) -> None:
     """Run `module` to its end in each of the processes."""
-    environment = hosts.variables() | dict(os.environ)
+    environment = hosts.variables() | dict(os.environ) | layout.variables()
     environment |= {_LEADER: str(os.getpid()), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if not job.trust_remote_code:
         # All is fetched by now, and bitsandbytes 0.51 would download a kernel as it is imported.

@@ -8,7 +8,9 @@ from accelerate import PartialState
 from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from jobsdk.data.encoding import load_tokenizer
-from jobsdk.data.store import Manifest, open_store
+from jobsdk.data.folder import Folder
+from jobsdk.data.manifest import Manifest
+from jobsdk.data.store import Store
 from jobsdk.errors import JobsdkError
 from jobsdk.job import Job
 from jobsdk.planning.recipe import Setup, count
@@ -62,11 +64,10 @@ def build_trainer(
         PartialState(cpu=device.type == "cpu", timeout=timeout)  # it starts the process group
         shard(model, job, dtype, device)
     tokenizer = load_tokenizer(folder, job.trust_remote_code)
-    packed = _should_pack(job, model, len(open_store(layout.store)))
-    rows = open_store(layout.store, job.seed, packed=packed)
-    held_out = None
-    if "eval" in rows.manifest.splits:
-        held_out = open_store(layout.store, split="eval", packed=packed)
+    store = Folder(layout.store, job.region)
+    packed = _should_pack(job, model, Manifest.of(store).splits["train"].rows)
+    rows = Store(store, "train", job.seed, packed=packed)
+    held_out = Store(store, "eval", 0, packed=packed) if "eval" in rows.manifest.splits else None
     _adopt_format(model, tokenizer, rows.manifest)
 
     schedule = make_schedule(job, len(rows))

@@ -25,11 +25,14 @@ class Rows(torch.utils.data.Dataset[Mapping[str, Any]]):
         return self._length
 
     def __getitem__(self, position: int) -> Mapping[str, Any]:
-        item = self._store.at(position)
+        return self.__getitems__([position])[0]
+
+    def __getitems__(self, positions: list[int]) -> list[Mapping[str, Any]]:
+        items = self._store.take(positions)
         if self._store.packed:
-            return item
+            return list(items)
         # Without boundaries the collator makes an attention mask, which every model obeys.
-        return {"input_ids": item["input_ids"], "labels": item["labels"]}
+        return [{"input_ids": item["input_ids"], "labels": item["labels"]} for item in items]
 
 
 class StoreTrainer(SFTTrainer):
@@ -90,7 +93,7 @@ class StoreTrainer(SFTTrainer):
         if not self.full:
             super()._load_from_checkpoint(checkpoint, model)
             return
-        kind = next(c for c in type(self.model).__mro__ if not c.__name__.startswith("FSDP"))
+        kind: Any = next(c for c in type(self.model).__mro__ if not c.__name__.startswith("FSDP"))
         stored = kind.from_pretrained(
             checkpoint, config=deepcopy(self.model.config), dtype=torch.float32
         )

@@ -1,4 +1,6 @@
+import json
 import re
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -6,10 +8,14 @@ import trl
 from hypothesis import given
 from hypothesis import strategies as st
 
+import masks
 import tiny
-from jobsdk.data.encoding import Encoded, Encoder
-from jobsdk.data.examples import Completion, Conversation, Text
-from jobsdk.data.jsonl import BadRow
+from jobsdk import InputError
+from jobsdk.data.chat import ChatFormat
+from jobsdk.data.encoding import Encoder
+from jobsdk.data.examples import Completion, Conversation, Encoded, Text, trained_mask
+from jobsdk.data.files import BadRow
+from jobsdk.data.skeletons import Skeletons
 
 TALK = tiny.chat("Name a cat", "the owl", "and a dog? \n", "big fox", system="Be brief.")
 CALL = {"id": "abc123456", "type": "function", "function": {"name": "look", "arguments": {"a": 1}}}
@@ -33,7 +39,7 @@ def encode(words, example):
 
 
 def learnt(words, document):
-    return words.decode(document.ids[document.trained])
+    return words.decode(document.ids[trained_mask([document])])
 
 
 def with_template(name):
@@ -100,7 +106,7 @@ def test_tokens_and_masks_equal_trls(name, messages):
     )
     ours = encode(words, conversation(messages))
     assert ours.ids.tolist() == theirs["input_ids"]
-    assert ours.trained.tolist() == [bool(flag) for flag in theirs["assistant_masks"]]
+    assert trained_mask([ours]).tolist() == [bool(flag) for flag in theirs["assistant_masks"]]
 
 
 @pytest.mark.parametrize("name", ["mistral_7b_v0_3", "mistral_v3", "gemma"])
@@ -111,12 +117,59 @@ def test_a_system_prompt_that_the_template_drops_or_rejects_is_kept(name):
     assert "brief" not in learnt(words, document)
 
 
-def test_what_a_template_cannot_write_is_refused():
+def test_a_template_without_tools_gets_them_as_text():
     words = tiny.tokenizer("llama")
-    with pytest.raises(BadRow, match="leaves out the tool call in message 2"):
-        encode(words, conversation(TOOL_TALK))
-    with pytest.raises(BadRow, match="leaves out `tools`"):
-        encode(words, conversation(TALK["messages"], [CALL]))
+    document = encode(words, conversation(TOOL_TALK, [CALL]))
+    assert '<tools>\n{"id": "abc123456"' in words.decode(document.ids)
+    assert "user\n<tool_response>\nsunny\n</tool_response>" in words.decode(document.ids)
+    assert learnt(words, document) == (
+        '<tool_call>\n{"name": "look", "arguments": {"a": 1}}\n</tool_call><|im_end|>\n'
+        "Fine.<|im_end|>\n"
+    )
+
+
+def test_ids_that_mistral_rejects_are_respelt_and_still_pair_up():
+    words = with_template("mistral_7b_v0_3")
+    talk = json.loads(json.dumps(TOOL_TALK).replace("abc123456", "call_1"))
+    text = words.decode(encode(words, conversation(talk)).ids)
+    first, second = re.findall(r'id": "(\w{9})"', text)
+    assert first == second
+
+
+def test_masks_equal_trls_on_every_template_that_it_knows():
+    """But for those in which TRL does not learn an answer's own reasoning."""
+    pairs = {
+        (name, case): masks.compare(words, tagged, messages)
+        for name, words, tagged in masks.templates()
+        for case, messages in masks.CASES.items()
+    }
+    assert sum(map(bool, pairs.values())) > 400
+    different = [pair for pair in pairs.values() if pair and pair[0] != pair[1]]
+    assert all("Hm." in theirs.partition("⟦")[0] for theirs, _ in different)
+
+
+def test_a_skeleton_writes_what_the_template_would_on_every_template():
+    odd = [
+        "a\r\nb\n\nc",
+        " <think>x</think> y\n",
+        "<tool_response>z</tool_response>",
+        "/no_think",
+        "user",
+    ]
+    compared = 0
+    for _, words, _ in masks.templates():
+        with suppress(InputError):
+            chat = ChatFormat(words, adds_bos=False)
+            skeletons = Skeletons(chat)
+            for text in [*odd, '\n plain é "text" {{ x }}\t']:
+                talk = conversation(tiny.chat(text, text, text, "b", system=text)["messages"])
+                with suppress(BadRow):
+                    assert skeletons.render(talk, trusted=True)[0] == chat.render(talk)[0]
+                    compared += 1
+    assert compared > 500
+
+
+def test_what_a_template_cannot_write_is_refused():
     twice = [TALK["messages"][1], *TALK["messages"][1:]]
     with pytest.raises(BadRow, match="roles must alternate"):
         encode(tiny.tokenizer("mistral"), conversation(twice))
@@ -156,12 +209,12 @@ def test_text_that_looks_like_a_template_does_not_move_the_mask(turns):
 def test_long_text_is_split_and_never_cut(length, max_length):
     pieces = Encoded(np.arange(length, dtype=np.uint32), None).fit(max_length)
     assert np.concatenate([piece.ids for piece in pieces]).tolist() == list(range(length))
-    assert all(2 <= len(piece) <= max_length for piece in pieces)
+    assert all(2 <= len(piece.ids) <= max_length for piece in pieces)
 
 
 def test_a_long_conversation_keeps_only_whole_answers():
     encoded = Encoded(np.arange(30, dtype=np.uint32), [(5, 10), (20, 30)])
     (kept,) = encoded.fit(25)
-    assert kept.ids[kept.trained].tolist() == [5, 6, 7, 8, 9]
-    assert len(kept) == 10
+    assert kept.ids[trained_mask([kept])].tolist() == [5, 6, 7, 8, 9]
+    assert len(kept.ids) == 10
     assert encoded.fit(9) == []

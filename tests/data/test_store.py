@@ -1,5 +1,7 @@
 import json
+import operator
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ from transformers import AutoTokenizer
 import jobsdk
 import tiny
 from jobsdk import InputError, JobsdkError
-from jobsdk.data import writer
+from jobsdk.data import tasks
 from jobsdk.data.order import row_at
 from jobsdk.data.packing import pack
 from shell import SHARED_DATA, cli_json, needs_shared_data
@@ -51,10 +53,10 @@ def test_packing_keeps_every_document_and_wastes_little(lengths):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_store_of_many_shards_gives_back_every_example(family, model, data, monkeypatch):
-    monkeypatch.setattr(writer, "SHARD_TOKENS", 300)
-    monkeypatch.setattr(writer, "_BATCH_CHARACTERS", 500)
+    monkeypatch.setattr(tasks, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr("jobsdk.planning.torchless.helper", lambda **_: nullcontext(operator.call))
     manifest = jobsdk.prepare(model=model(family), data=data, max_length=96, output="store")
-    assert len(manifest.splits["train"].shards) > 2
+    assert manifest.splits["train"].shards > 2
     words = AutoTokenizer.from_pretrained(model(family))
     words.chat_template = manifest.chat_template
     expected = Counter(
@@ -111,8 +113,10 @@ def test_a_folder_is_all_of_its_jsonl_and_no_data_is_left_out_unseen(job):
         tiny.write_jsonl(Path("sets", name), tiny.chats(5))
     job |= {"data": "sets"}
     assert jobsdk.prepare(**job, output="store").splits["train"].examples == 10
-    Path("sets/c.jsonl.gz").write_text("packed")
-    with pytest.raises(InputError, match=r"c\.jsonl\.gz, which is not JSONL"):
+    Path("sets/c.csv").write_text("text\nthe owl")
+    assert jobsdk.prepare(**job, output="store").splits["train"].examples == 11
+    Path("sets/a.jsonl.gz").write_text("packed")
+    with pytest.raises(InputError, match=r"a\.jsonl\.gz, which may be the same rows twice"):
         jobsdk.prepare(**job, output="again")
 
 
@@ -123,11 +127,11 @@ def test_prepare_leaves_other_files_alone(job):
 
 def test_a_damaged_or_newer_store_is_refused(job):
     assert cli_json("prepare", **job, output="store")["splits"]["train"]["examples"] == 64
-    shard, manifest = Path("store/train-000000.bin"), Path("store/manifest.json")
+    shard, manifest = next(Path("store").glob("*/*.bin")), Path("store/manifest.json")
     shard.write_bytes(shard.read_bytes()[:-1])
     with pytest.raises(JobsdkError, match="cut short"):
         list(jobsdk.open_store("store"))
-    manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 99'))
+    manifest.write_text(manifest.read_text().replace('"format": 2', '"format": 99'))
     with pytest.raises(InputError, match="has format 99"):
         jobsdk.open_store("store")
 

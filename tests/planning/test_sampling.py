@@ -4,6 +4,7 @@ import math
 import random
 from pathlib import Path
 
+import pandas
 import pytest
 
 import jobsdk
@@ -34,6 +35,25 @@ def test_steps_are_within_5_percent_also_of_sorted_data(job, order, packing):
     assert plan.steps == pytest.approx(rows / 2, rel=0.05)
 
 
+@pytest.mark.parametrize("name", ["d.json", "d.csv", "d.parquet", "d.jsonl.gz"])
+def test_sorted_data_of_any_format_is_sampled_all_over(job, name):
+    lengths = sorted(len(str(row)) // 8 for row in skewed(12000))
+    frame = pandas.DataFrame(
+        {"prompt": "Name a\ncat, ", "completion": ["owl, " * n for n in lengths]}
+    )
+    {
+        "d.json": lambda: frame.to_json(name, orient="records", indent=1),
+        "d.csv": lambda: frame.to_csv(name),
+        "d.parquet": lambda: frame.to_parquet(
+            name, row_group_size=500, compression=None, use_dictionary=False
+        ),
+        "d.jsonl.gz": lambda: frame.to_json(name, orient="records", lines=True),
+    }[name]()
+    job |= {"data": name, "max_length": 512}
+    rows = jobsdk.prepare(**job, output="store").splits["train"].rows
+    assert jobsdk.plan(**job).steps == pytest.approx(rows / 2, rel=0.05)
+
+
 def test_small_data_is_counted_exactly(job):
     job |= {"eval_share": 0.2, "packing": True}
     rows = jobsdk.prepare(**job, output="store").splits["train"].rows
@@ -41,7 +61,7 @@ def test_small_data_is_counted_exactly(job):
 
 
 def test_the_reads_of_an_s3_prefix_do_not_grow_with_it(aws, job, monkeypatch):
-    monkeypatch.setattr(windows, "_ON_S3", (20, 1024))
+    monkeypatch.setattr(windows, "_REMOTE", (20, 1024))
     content = tiny.write_jsonl(Path("part"), skewed(50)).read_bytes()
     reads = []
     for files in (30, 300):

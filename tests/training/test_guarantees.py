@@ -32,7 +32,9 @@ def build(model, job, monkeypatch):
     def build(family, setup=ALONE, **settings):
         AcceleratorState._reset_state(reset_partial_state=True)
         spec = Job(**job | {"model": model(family), "max_length": 128} | settings)
-        layout = Layout(Path(uuid4().hex).absolute(), Path("scratch").absolute(), uuid4().hex)
+        layout = Layout(
+            Path(uuid4().hex).absolute(), Path("scratch"), "run", f"{Path.cwd()}/{uuid4()}"
+        )
         layout.output_data.mkdir(parents=True)
         jobsdk.prepare(spec, output=layout.store)
         return build_trainer(spec, layout, model(family), setup)[0]
@@ -124,7 +126,7 @@ def test_packed_loss_equals_the_loss_of_each_document_alone(build, model, job, f
     packed = build(family, packing=True, **settings)
     store = packed.eval_dataset._store
     assert store.packed == (family != "bloom")
-    expected = reference_loss(model(family), jobsdk.open_store(store._folder, packed=False))
+    expected = reference_loss(model(family), jobsdk.open_store(store.folder.location, packed=False))
     assert packed.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)
     unpacked = build(family, packing=False, **settings)
     assert unpacked.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)

@@ -4,6 +4,7 @@ from jobsdk.aws import secrets
 from jobsdk.aws.clients import Aws
 from jobsdk.errors import InputError, JobsdkError
 from jobsdk.job import Job
+from jobsdk.locations import on_hub
 from jobsdk.planning.model import OWN_LOGIN, HubAccess
 from jobsdk.runtime import tokens
 
@@ -14,8 +15,9 @@ def find_tokens(job: Job) -> tuple[HubAccess, tuple[str, ...]]:
         if job.reports_to_wandb:
             raise InputError("report_to=wandb needs the network. Remove enable_network_isolation.")
         return OWN_LOGIN, ()
+    places = [*job.sources("data"), *job.sources("eval_data")]
     wanted = {
-        tokens.HUB: job.from_hub or job.script,
+        tokens.HUB: job.from_hub or job.script or any(map(on_hub, places)),
         tokens.WANDB: job.reports_to_wandb or job.script,
     }
     names = [name for name, needed in wanted.items() if needed]

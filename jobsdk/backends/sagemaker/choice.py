@@ -79,7 +79,13 @@ def _changes(job: Job, best: Offer) -> Iterator[list[Change]]:
     if job.volume_size_in_gb:
         yield [{"volume_size_in_gb": None}]
     if job.max_cost_usd and best.cost:
-        yield [{"max_cost_usd": math.ceil(best.cost.high)}]
+        yield [
+            {
+                "max_cost_usd": math.ceil(
+                    best.cost.high + (best.cpu_job.most_usd if best.cpu_job else 0)
+                )
+            }
+        ]
     if job.spot:
         yield [{"spot": False}]
     if job.script:

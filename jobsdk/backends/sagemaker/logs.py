@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from jobsdk.aws.clients import Aws, Denied, Refused
+from jobsdk.backends.records import CPU_JOB_SUFFIX
 from jobsdk.errors import Unreachable
 from jobsdk.progress import NOTE_PREFIX
 
@@ -13,7 +14,7 @@ _FIRST_HOST = "algo-1"
 class CloudLog:
     def __init__(self, aws: Aws, job_name: str) -> None:
         self._aws = aws
-        self._prefix = job_name + "/"  # without the slash, job `a` would get job `ab`'s streams
+        self._name = job_name
         self._tokens: dict[str, str] = {}
         self._denied = False
         self.content = bytearray()
@@ -23,12 +24,16 @@ class CloudLog:
         events: list[tuple[int, str]] = []
         try:
             # Listed every time, because a restart or a late host adds a stream.
-            listing = {"logGroupName": GROUP, "logStreamNamePrefix": self._prefix}
+            listing = {"logGroupName": GROUP, "logStreamNamePrefix": self._name}
             with suppress(Refused):  # no group until the account's first job has written
                 for stream in self._aws.pages(
                     "logs", "describe_log_streams", "logStreams", **listing
                 ):
-                    self._read(stream["logStreamName"], events)
+                    if (
+                        stream["logStreamName"].partition("/")[0].removesuffix(CPU_JOB_SUFFIX)
+                        == self._name
+                    ):
+                        self._read(stream["logStreamName"], events)
         except Unreachable:
             return False
         except Denied as error:
@@ -41,7 +46,7 @@ class CloudLog:
         return True
 
     def _read(self, stream: str, events: list[tuple[int, str]]) -> None:
-        host = stream.removeprefix(self._prefix).rpartition("-")[0]
+        host = stream.partition("/")[2].rpartition("-")[0]
         label = "" if host == _FIRST_HOST else f"[{host}] "
         while True:
             token = self._tokens.get(stream)

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
 from jobsdk.aws import market
 from jobsdk.aws.clients import Aws
+from jobsdk.backends.sagemaker.cpu_job import CpuJob, plan_cpu_job
 from jobsdk.combinations import MAX_RUNTIME_SECONDS
 from jobsdk.display import dollars, duration
 from jobsdk.errors import JobsdkError
@@ -82,6 +83,13 @@ class Offer:
     runtime_limit: int | None
     """The seconds that the user's limits on time and cost allow."""
     problems: list[str]
+    cpu_job: CpuJob | None
+    """It runs first, and is part of `cost`."""
+    disk_is_short: bool
+
+    @property
+    def seconds(self) -> Range:
+        return self.forecast.total_seconds + (self.cpu_job.seconds if self.cpu_job else Range())
 
     @property
     def stop_after(self) -> int | None:
@@ -99,6 +107,11 @@ def make_offer(facts: Facts, job: Job, instance: Instance, known: Market) -> Off
     layout = Layout(Path(DEFAULT_ROOT), Path(DEFAULT_SCRATCH), "job")
     found = forecast(facts, job, instance.machine(job.instance_count), layout)
     volume_gb, problems = _size_volume(job, instance, found.writes)
+    if problems and not facts.disk_is_short:
+        streamed = make_offer(replace(facts, disk_is_short=True), job, instance, known)
+        if not streamed.volume.is_short:
+            return streamed
+    cpu_job = plan_cpu_job(facts, known)
     size = (instance.nvme_gb or volume_gb) * 1e9 * USABLE_DISK
     price = known.price(instance)
     price = price and price * job.instance_count
@@ -106,12 +119,15 @@ def make_offer(facts: Facts, job: Job, instance: Instance, known: Market) -> Off
     if price and not job.script:
         kept_warm = Range(0, job.keep_alive_period_in_seconds or 0)
         cost = (found.total_seconds + kept_warm) * price * (_SPOT if job.spot else 1) * (1 / 3600)
-    limit, too_short = _limit_runtime(job, instance, found, price)
+        cost += cpu_job.cost if cpu_job else Range()
+    limit, too_short = _limit_runtime(
+        job, instance, found, price, cpu_job.most_usd if cpu_job else 0
+    )
     quota = known.quotas.get(market.quota_name(instance.name, spot=job.spot))
     over_quota = (
         quota.shortfall(job.instance_count) if quota and not job.training_plan_arn else None
     )
-    problems = [*found.problems, *problems]
+    problems = [*found.problems, *problems, *(cpu_job.problems if cpu_job else ())]
     problems += filter(None, [None if found.problems else too_short, over_quota])
     return Offer(
         instance=instance,
@@ -123,6 +139,8 @@ def make_offer(facts: Facts, job: Job, instance: Instance, known: Market) -> Off
         cost=cost,
         runtime_limit=limit,
         problems=problems,
+        cpu_job=cpu_job,
+        disk_is_short=facts.disk_is_short,
     )
 
 
@@ -146,7 +164,7 @@ def _size_volume(job: Job, instance: Instance, writes: list[disk.Write]) -> tupl
 
 
 def _limit_runtime(
-    job: Job, instance: Instance, found: Forecast, price: Range | None
+    job: Job, instance: Instance, found: Forecast, price: Range | None, spent: float
 ) -> tuple[int | None, str | None]:
     """The limit, and why the job cannot run within it."""
     limit, seconds = job.max_runtime_in_seconds, found.seconds
@@ -165,13 +183,13 @@ def _limit_runtime(
     # What is billed after the limit: the time to save, the upload and the warm pool.
     after = GRACE_SECONDS + seconds.get("upload", Range()).high
     after += job.keep_alive_period_in_seconds or 0
-    paid = int(min(job.max_cost_usd / price.high * 3600 - after, MAX_RUNTIME_SECONDS))
+    paid = int(min((job.max_cost_usd - spent) / price.high * 3600 - after, MAX_RUNTIME_SECONDS))
     least = sum(seconds[phase].low for phase in _BEFORE_TRAINING if phase in seconds)
     least += found.last_save_seconds * bool(found.amounts)
     if paid < least:
+        needed = dollars(spent + (least + after) * price.high / 3600)
         return limit, (
-            f"max_cost_usd={job.max_cost_usd:g} is under the "
-            f"{dollars((least + after) * price.high / 3600)} that it takes on {instance.name} to "
-            "start, train one step and save it."
+            f"max_cost_usd={job.max_cost_usd:g} is under the {needed} that it takes on "
+            f"{instance.name} to start, train one step and save it."
         )
     return min(paid, limit or paid), None

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from jobsdk.backends import images
+from jobsdk.backends.records import CPU_JOB_SUFFIX
+from jobsdk.backends.sagemaker.cpu_job import CpuJob
 from jobsdk.backends.sagemaker.offers import Offer
 from jobsdk.backends.sagemaker.staging import Channel
 from jobsdk.combinations import MAX_RUNTIME_SECONDS
@@ -12,13 +14,16 @@ from jobsdk.job import Job
 from jobsdk.planning.code import ENTRY_SCRIPT
 from jobsdk.progress import LOG_METRICS, METRICS_PREFIX
 from jobsdk.runtime import container, deadline, tokens
-from jobsdk.runtime.layout import DEFAULT_ROOT
+from jobsdk.runtime.layout import DEFAULT_ROOT, KEPT_STORES, PREPARE_TO
 
 MODEL = "JOBSDK_MODEL"
 """Names the model to a machine that has only the job's description."""
 PRICE = "JOBSDK_USD_PER_HOUR"
 """Of one instance at launch, if AWS gave it."""
+PREPARED_FIRST = "JOBSDK_PREPARED_FIRST"
+"""Marks a job that another may have run before, whose cost counts too."""
 _SPOT_WAIT_SECONDS = 24 * 3600
+_CPU_VOLUME_GB = 10  # for the packages, since the store goes straight to S3
 _METRICS = {
     "train:step": "step",
     "train:loss": "loss",
@@ -37,6 +42,8 @@ class Booking:
     role: str
     output: str
     """An s3:// prefix, under which the job gets a folder of its name."""
+    stores: str
+    """An s3:// prefix, under which prepared data is kept."""
     channels: Mapping[str, Channel]
     offer: Offer
     secrets: tuple[str, ...]
@@ -47,8 +54,12 @@ def build_request(job: Job, booking: Booking) -> dict[str, Any]:
     environment = (
         job.environment | container.variables() | {LOG_METRICS: "1", MODEL: job.model[-512:]}
     )
+    if not (job.script or job.enable_network_isolation):
+        environment[KEPT_STORES] = booking.stores
     if offer.live_price and offer.usd_per_hour:
         environment[PRICE] = str(offer.usd_per_hour.low / job.instance_count)
+    if offer.cpu_job:
+        environment[PREPARED_FIRST] = "1"
     if offer.stop_after:
         environment[deadline.STOP_AFTER] = str(offer.stop_after)
     if booking.secrets:
@@ -97,6 +108,35 @@ def build_request(job: Job, booking: Booking) -> dict[str, Any]:
         network = {"Subnets": list(job.subnets), "SecurityGroupIds": list(job.security_group_ids)}
         request["VpcConfig"] = network
     return {key: _without_none(value) for key, value in request.items()}
+
+
+def build_cpu_request(job: Job, booking: Booking, cpu_job: CpuJob, store: str) -> dict[str, Any]:
+    """On demand and with no checkpoints, but with the training job's role, network and keys."""
+    request = build_request(job, booking)
+    del request["CheckpointConfig"]
+    local_gb = sum(channel.size for channel in booking.channels.values()) * 1.1e-9
+    resources = {
+        "InstanceType": cpu_job.instance.name,
+        "InstanceCount": cpu_job.hosts,
+        "VolumeSizeInGB": _CPU_VOLUME_GB + int(local_gb),
+        "VolumeKmsKeyId": None if cpu_job.instance.nvme_gb else job.kms_key_id,
+    }
+    environment = {
+        k: v
+        for k, v in request["Environment"].items()
+        if k not in (PRICE, PREPARED_FIRST, deadline.STOP_AFTER)
+    }
+    image = job.image or images.regional_image(booking.region, gpu=False)
+    return request | {
+        "TrainingJobName": booking.name + CPU_JOB_SUFFIX,
+        "AlgorithmSpecification": request["AlgorithmSpecification"] | {"TrainingImage": image},
+        "ResourceConfig": _without_none(resources),
+        "StoppingCondition": {
+            "MaxRuntimeInSeconds": min(cpu_job.runtime_limit, MAX_RUNTIME_SECONDS)
+        },
+        "EnableManagedSpotTraining": False,
+        "Environment": environment | {PREPARE_TO: store},
+    }
 
 
 def _channel(name: str, channel: Channel) -> dict[str, Any]:

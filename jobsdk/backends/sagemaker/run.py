@@ -13,9 +13,9 @@ from typing import Any
 from jobsdk.aws import s3
 from jobsdk.aws.clients import Aws, Denied, Refused
 from jobsdk.backends import output
-from jobsdk.backends.records import SAGEMAKER_PREFIX, Record
+from jobsdk.backends.records import CPU_JOB_SUFFIX, SAGEMAKER_PREFIX, Record
 from jobsdk.backends.sagemaker.logs import CloudLog
-from jobsdk.backends.sagemaker.request import MODEL, PRICE
+from jobsdk.backends.sagemaker.request import MODEL, PREPARED_FIRST, PRICE
 from jobsdk.errors import JobsdkError, Unreachable
 from jobsdk.folders import filling, holds_data
 from jobsdk.keys import on_s3
@@ -50,7 +50,7 @@ class SageMakerRun:
         return min(5, 0.5 + (time.monotonic() - self._began) / 60)
 
     def _describe(self) -> dict[str, Any]:
-        return _describe(self._aws, self.record.id) or {
+        return _describe_run(self._aws, self.record.id) or {
             "TrainingJobStatus": "Failed",
             "SecondaryStatus": "Failed",
             "FailureReason": "This AWS account has no such job. Is another profile in use?",
@@ -76,9 +76,16 @@ class SageMakerRun:
             created=self.record.created.isoformat(timespec="seconds"),
             cause=cause,
             exit_code=code,
-            **_bill(job),
+            **self._bill(job),
             **asdict(progress),
         )
+
+    def _bill(self, job: dict[str, Any]) -> dict[str, Any]:
+        bill = _bill(job)
+        if bill.get("cost_usd") and PREPARED_FIRST in job.get("Environment", {}):
+            earlier = _bill(_describe(self._aws, self.record.id + CPU_JOB_SUFFIX) or {})
+            bill["cost_usd"] = round(bill["cost_usd"] + (earlier.get("cost_usd") or 0), 4)
+        return bill
 
     def _update_log(self, job: dict[str, Any]) -> None:
         """Once the job has ended, a reader gets no further poll, so the log must be whole."""
@@ -122,10 +129,11 @@ class SageMakerRun:
         return None
 
     def stop(self) -> None:
-        while (status := self._describe()["TrainingJobStatus"]) not in _STATES:
-            if status == "InProgress":
+        while (job := self._describe())["TrainingJobStatus"] not in _STATES:
+            if job["TrainingJobStatus"] == "InProgress":
                 with suppress(Refused):  # it ended just now
-                    self._aws.call("sagemaker", "stop_training_job", TrainingJobName=self.record.id)
+                    name = job["TrainingJobName"]
+                    self._aws.call("sagemaker", "stop_training_job", TrainingJobName=name)
             time.sleep(self.poll_seconds)
 
     def download(self, destination: Path | None) -> Path:
@@ -160,7 +168,7 @@ class SageMakerRun:
 def find_record(name: str, region: str | None) -> Record | None:
     """A job that was launched from another machine, or through AWS's SDK."""
     aws = Aws(region)
-    job = _describe(aws, name) if aws.session.region_name else None
+    job = _describe_run(aws, name) if aws.session.region_name else None
     if job is None:
         return None
     model = job.get("Environment", {}).get(MODEL, "")
@@ -175,7 +183,17 @@ def recent_names() -> list[str]:
         return []
     newest = {"SortBy": "CreationTime", "SortOrder": "Descending", "NameContains": SAGEMAKER_PREFIX}
     jobs = aws.pages("sagemaker", "list_training_jobs", "TrainingJobSummaries", **newest)
-    return [job["TrainingJobName"] for job in islice(jobs, _LISTED)]
+    return [job["TrainingJobName"].removesuffix(CPU_JOB_SUFFIX) for job in islice(jobs, _LISTED)]
+
+
+def _describe_run(aws: Aws, name: str) -> dict[str, Any] | None:
+    """The training job or, until that exists, the job that prepares its data."""
+    if job := _describe(aws, name):
+        return job
+    job = _describe(aws, name + CPU_JOB_SUFFIX)
+    if job and job["TrainingJobStatus"] in _STATES:  # it may have started the other just now
+        return _describe(aws, name) or (None if job["TrainingJobStatus"] == "Completed" else job)
+    return job
 
 
 def _describe(aws: Aws, name: str) -> dict[str, Any] | None:

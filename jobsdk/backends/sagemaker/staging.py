@@ -11,8 +11,6 @@ from typing import Literal
 from jobsdk.aws import s3
 from jobsdk.aws.clients import Aws, Denied
 from jobsdk.keys import on_s3
-from jobsdk.planning.code import own_code
-from jobsdk.planning.facts import Facts
 from jobsdk.planning.forecast import is_streamed
 from jobsdk.planning.sources import Source
 
@@ -22,12 +20,13 @@ class Channel:
     uri: str
     kind: Literal["S3Prefix", "ManifestFile"] = "S3Prefix"
     mode: Literal["File", "FastFile"] = "File"
+    size: int = 0
+    """Bytes of the user's own uploads that it puts on the disk."""
 
 
 @dataclass
 class Staging:
     prefix: str
-    channels: dict[str, Channel] = field(default_factory=dict)
     uploads: dict[str, Mapping[str, Path | bytes]] = field(default_factory=dict)
     """Files by the folder that they go to, which is named after their content."""
 
@@ -42,7 +41,8 @@ class Staging:
     def add_source(self, name: str, source: Source) -> Channel:
         mode: Literal["File", "FastFile"] = "FastFile" if is_streamed(name, source.size) else "File"
         if not on_s3(source.folder):
-            return Channel(self.add({f: Path(source.folder, f) for f in source.files}), mode=mode)
+            folder = self.add({f: Path(source.folder, f) for f in source.files})
+            return Channel(folder, mode=mode, size=source.size * (mode == "File"))
         if mode == "FastFile":  # it mounts folders only, and the job opens just its own files
             return Channel(source.folder, mode=mode)
         if not source.has_others:
@@ -50,8 +50,9 @@ class Staging:
         manifest = json.dumps([{"prefix": source.folder}, *source.files]).encode()
         return Channel(self.add({"manifest.json": manifest}) + "manifest.json", "ManifestFile")
 
-    def upload(self, aws: Aws, owner: Mapping[str, str], encryption: Mapping[str, str]) -> None:
+    def upload(self, aws: Aws, options: Mapping[str, str]) -> None:
         """Send what S3 does not have yet."""
+        owner = {key: value for key, value in options.items() if key == "ExpectedBucketOwner"}
         new: dict[str, Path | bytes] = {}
         for folder, files in self.uploads.items():
             there = {}
@@ -61,17 +62,7 @@ class Staging:
         if new:
             sizes = (len(c) if isinstance(c, bytes) else c.stat().st_size for c in new.values())
             with s3.progress_bar("Uploading", sum(sizes)) as advance:
-                s3.upload(aws, new, {**owner, **encryption}, advance)
-
-
-def stage(facts: Facts, prefix: str) -> Staging:
-    """Nothing is sent yet."""
-    staging = Staging(prefix)
-    staging.channels["code"] = Channel(staging.add(own_code()))
-    staging.channels["job"] = Channel(staging.add({"job.json": facts.job_file()}))
-    for name, source in facts.channels.items():
-        staging.channels[name] = staging.add_source(name, source)
-    return staging
+                s3.upload(aws, new, options, advance)
 
 
 def _hash(content: Path | bytes) -> bytes:

@@ -105,7 +105,7 @@ def test_a_channel_names_exactly_its_files_and_large_data_is_streamed(aws, cloud
     assert channel("s3://data/one.jsonl") == ("File", "S3Prefix", "s3://data/one.jsonl")
     aws.put({"one.jsonl.bak": ROW})
     assert channel("s3://data/one.jsonl")[:2] == ("File", "ManifestFile")
-    monkeypatch.setattr("jobsdk.planning.forecast.FAST_FILE_BYTES", len(ROW))
+    monkeypatch.setattr("jobsdk.planning.forecast.COPIED_BYTES", len(ROW))
     assert channel("s3://data/train") == ("FastFile", "S3Prefix", "s3://data/train/")
 
 

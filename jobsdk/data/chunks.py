@@ -1,0 +1,204 @@
+"""One chunk of rows into its shards."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from jobsdk.data.encoding import Encoder, Inexact, Rendered
+from jobsdk.data.examples import Conversation, Encoded, trained_mask
+from jobsdk.data.files import BadRow, Batch
+from jobsdk.data.inputs import SplitName
+from jobsdk.data.manifest import Counts
+from jobsdk.data.packing import pack
+from jobsdk.data.reading import Rows, objects_of
+from jobsdk.data.shards import TokenType, shard_bytes, size_of_shard
+from jobsdk.errors import InputError
+from jobsdk.job import Job
+from jobsdk.planning.limits import Limits
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+SHOWN_BAD_ROWS = 3
+_SAMPLE_TOKENS = 400
+
+
+class Tally(BaseModel):
+    """What became of a chunk. It is saved after the shards, so a restart can trust them."""
+
+    name: str = ""
+    splits: dict[SplitName, Counts] = {}
+    digest: str = ""
+    events: Counter[str] = Field(default_factory=Counter)
+    """Rows that were `chat`, `empty` or `skipped`, or took a repair; and the `tokens` read."""
+    bad_rows: list[str] = []
+    sample: list[tuple[str, bool]] = []
+
+    def shard_sizes(self, token_type: TokenType) -> dict[str, int]:
+        return {
+            f"{self.name}.{split}.bin": size_of_shard(
+                ("", c.rows, c.documents, c.tokens), token_type
+            )
+            for split, c in self.splits.items()
+            if c.shards
+        }
+
+
+@dataclass
+class Allowance:
+    """What is left of `max_rows` and `max_tokens`."""
+
+    rows: float = math.inf
+    tokens: float = math.inf
+
+    @property
+    def is_spent(self) -> bool:
+        return min(self.rows, self.tokens) <= 0
+
+
+class ChunkEncoder:
+    def __init__(
+        self, job: Job, limits: Limits, tokenizer: "PreTrainedTokenizerBase", *, is_small: bool
+    ) -> None:
+        self._job, self._limits, self._is_small = job, limits, is_small
+        self.token_type: TokenType = "<u2" if limits.vocabulary <= 2**16 else "<u4"
+        self.plain, self._fast = Encoder(tokenizer), Encoder(tokenizer, fast=True)
+
+    def encode(
+        self, split: SplitName, chunk: Sequence[tuple[Rows, Batch]], allowance: Allowance
+    ) -> tuple[Tally, dict[SplitName, bytes]]:
+        is_short = sum(batch.size for _, batch in chunk) < 2**19 and self._is_small
+        try:
+            tally, examples = self._read(self.plain if is_short else self._fast, chunk, allowance)
+        except Inexact:
+            tally, examples = self._read(self.plain, chunk, allowance)
+            tally.events["inexact"] = 1
+        tally.events["tokens"] = sum(len(example.ids) for example in examples)
+        parts = {split: examples}
+        if share := self._job.eval_share:
+            kept, held = hold_out(examples, share, self._job.seed, exactly=self._is_small)
+            parts = {"train": kept, "eval": held}
+        shards, digest = {}, hashlib.sha256()
+        for name, part in parts.items():
+            tally.splits[name], content = self._shard(part)
+            if content:
+                shards[name] = content
+                digest.update(name.encode() + content)
+        tally.digest = digest.hexdigest()
+        return tally, shards
+
+    def _read(
+        self, encoder: Encoder, chunk: Sequence[tuple[Rows, Batch]], allowance: Allowance
+    ) -> tuple[Tally, list[Encoded]]:
+        tally, examples, tokens = Tally(), list[Encoded](), 0
+        for rows, batch in chunk:
+            rendered, problem = self._render(
+                encoder, rows, batch, allowance.rows - len(examples), tally
+            )
+            for example in encoder.encode(rendered):
+                examples.append(example)
+                tokens += len(example.ids)
+                if tokens >= allowance.tokens or len(examples) >= allowance.rows:
+                    return self._sampled(tally, examples), examples
+            if problem:
+                raise problem
+        return self._sampled(tally, examples), examples
+
+    def _render(
+        self, encoder: Encoder, rows: Rows, batch: Batch, most: float, tally: Tally
+    ) -> tuple[list[Rendered | Encoded], InputError | None]:
+        """Up to the first bad row, which counts only if `max_tokens` lets it be reached."""
+        rendered: list[Rendered | Encoded] = []
+        events = tally.events
+        for place, row in zip(batch.places, objects_of(batch), strict=True):
+            try:
+                if not (example := rows.example(row)):
+                    continue
+                text = encoder.render(example)
+                if type(text) is Encoded and text.ids.max() >= self._limits.vocabulary:
+                    raise BadRow(self._no_such_token(text.ids.max()))
+            except BadRow as problem:
+                if not self._job.skip_bad_rows:
+                    return rendered, rows.file.error(batch.origin, place, problem)
+                events["skipped"] += 1
+                if len(tally.bad_rows) < SHOWN_BAD_ROWS:
+                    after = f" after byte {batch.origin:,}" * bool(batch.origin)
+                    tally.bad_rows.append(f"{rows.file.place(0, place)}{after}: {problem}")
+                continue
+            if text is None:
+                events["empty"] += 1
+                continue
+            rendered.append(text)
+            if type(example) is Conversation:
+                events["chat"] += 1
+                for repair in text.repairs:  # type: ignore[union-attr]
+                    events[repair] += 1
+            if len(rendered) >= most:
+                break
+        return rendered, None
+
+    def _no_such_token(self, token: int) -> str:
+        return (
+            f"there is a token {token}, but model={self._job.model} has only "
+            f"{self._limits.vocabulary} embeddings. The tokenizer belongs to another model."
+        )
+
+    def _sampled(self, tally: Tally, examples: list[Encoded]) -> Tally:
+        for example in examples[:1]:
+            pairs = zip(example.ids.tolist(), trained_mask([example]).tolist(), strict=True)
+            for trained, run in groupby(pairs, lambda pair: pair[1]):
+                ids = [token for token, _ in run]
+                ends = [ids] if len(ids) <= _SAMPLE_TOKENS else [ids[:100], ids[-100:]]
+                tally.sample.append((" ... ".join(map(self.plain.tokenizer.decode, ends)), trained))
+        del tally.sample[8:]
+        return tally
+
+    def _shard(self, examples: list[Encoded]) -> tuple[Counts, bytes]:
+        max_length, counts = self._limits.max_length, Counts(examples=len(examples))
+        documents: list[Encoded] = []
+        for example in examples:
+            documents += (kept := example.fit(max_length))
+            if len(example.ids) > max_length and (needed := example.needed_length) > max_length:
+                counts.needed_length = max(counts.needed_length, needed)
+                counts.cut += bool(kept)
+                counts.dropped += not kept
+        for length, count in Counter(len(example.ids) for example in examples).items():
+            counts.lengths[length + -length % (1 << max(0, length.bit_length() - 6))] += count
+        if not documents:
+            return counts, b""
+        lengths = [len(document.ids) for document in documents]
+        alone = self._job.packing is False
+        rows = [[index] for index in range(len(lengths))] if alone else pack(lengths, max_length)
+        documents = [documents[index] for row in rows for index in row]
+        ids, trained = np.concatenate([d.ids for d in documents]), trained_mask(documents)
+        if ids.max() >= self._limits.vocabulary:
+            raise InputError(f"In the data {self._no_such_token(ids.max())}")
+        counts.shards, counts.rows, counts.documents = 1, len(rows), len(documents)
+        counts.tokens, counts.trained_tokens = len(ids), int(np.count_nonzero(trained))
+        counts.longest_document = max(lengths)
+        lengths = [len(document.ids) for document in documents]
+        return counts, shard_bytes(
+            list(map(len, rows)), lengths, ids.astype(self.token_type), trained
+        )
+
+
+def hold_out(
+    examples: list[Encoded], share: float, seed: int, *, exactly: bool
+) -> tuple[list[Encoded], list[Encoded]]:
+    """The examples to train on, and the rest. Chosen by content, so copies stay together. Of small
+    data, chance could take none, so it gives `exactly` its share."""
+    keys = [hashlib.sha256(b"%d " % seed + example.ids.tobytes()).digest() for example in examples]
+    last_held = int(share * 2**256).to_bytes(32)
+    if exactly and keys:
+        last_held = sorted(keys)[max(1, round(share * len(keys))) - 1]
+    return (
+        [example for example, key in zip(examples, keys, strict=True) if key > last_held],
+        [example for example, key in zip(examples, keys, strict=True) if key <= last_held],
+    )

@@ -1,0 +1,171 @@
+"""One file of data, wherever it lies: its bytes, its format, and where in it a row is."""
+
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, BinaryIO, Literal, cast
+
+import zstandard
+
+from jobsdk.errors import InputError
+from jobsdk.locations import PROSE, STRUCTURED, is_remote, suffix_of
+from jobsdk.planning.sources import Reader
+
+Format = Literal["jsonl", "json", "csv", "text", "parquet", "arrow"]
+BATCH_BYTES = 2**20
+MAX_ROW_BYTES = 32_000_000
+TOO_LONG = f"the row is over the limit of {MAX_ROW_BYTES:,} bytes. Split it."
+_HEAD_BYTES = 2**16
+_COUNTED_BYTES = 2**30  # so far into a remote file, the lines before a bad row are counted
+_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+
+
+class BadRow(Exception):
+    """A row that cannot be trained on. Whoever knows its place turns this into an InputError."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """About a megabyte of consecutive rows."""
+
+    rows: Any
+    """Lines of JSON, objects, `BadRow`s, or Arrow's own batch."""
+    places: Sequence[int]
+    """Line numbers from `origin` on, or in a binary file row numbers."""
+    size: int
+    """Uncompressed bytes."""
+    origin: int = 0
+    stored: float = 0
+    """The file's own bytes that it stands for."""
+
+
+@dataclass(frozen=True)
+class DataFile:
+    read: Reader
+    name: str
+    size: int
+    known_as: str
+    is_text: bool = False
+    """Whether the job says so of a file whose name does not."""
+
+    @cached_property
+    def _magic(self) -> bytes:
+        return self.read(self.name, 0, min(self.size, _HEAD_BYTES))
+
+    @property
+    def is_compressed(self) -> bool:
+        return self._magic.startswith((_GZIP, _ZSTD))
+
+    @cached_property
+    def head(self) -> bytes:
+        if not self.is_compressed:
+            return self._magic
+        with self.open() as (stream, _):
+            return stream.read(_HEAD_BYTES)
+
+    @cached_property
+    def format(self) -> Format:
+        suffix, text = suffix_of(self.name), self.head.decode("utf-8-sig", "replace").lstrip()
+        if self.head.startswith(b"PAR1") or suffix == ".parquet":
+            return "parquet"
+        if self.head.startswith((b"ARROW1", b"\xff\xff\xff\xff")) or suffix in (
+            ".arrow",
+            ".feather",
+        ):
+            return "arrow"
+        first_line = re.split(r"[\r\n]", text, maxsplit=1)[0].strip()
+        with suppress(ValueError, RecursionError):
+            if isinstance(json.loads(first_line), dict):
+                return "jsonl"
+        if suffix in (".csv", ".tsv") and not re.match(r'\{\s*"\w+"\s*:', text):
+            return "csv"
+        if not re.match(r'\[?\s*\{\s*"', text) and (
+            suffix in PROSE or (self.is_text and suffix not in STRUCTURED)
+        ):
+            return "text"
+        # An array, or objects that are spread over lines.
+        return "json" if text.startswith("[") or first_line.endswith(("{", "[")) else "jsonl"
+
+    @contextmanager
+    def open(self, start: int = 0) -> Iterator[tuple[BinaryIO, BinaryIO]]:
+        """The content, and the file as it is stored. Only a plain file has a `start`."""
+        stored = cast(BinaryIO, io.BufferedReader(_Ranges(self), self.read.block_bytes))
+        stored.seek(start)
+        content: Any = stored
+        if self._magic.startswith(_GZIP):
+            content = gzip.GzipFile(fileobj=stored)
+        elif self._magic.startswith(_ZSTD):
+            content = io.BufferedReader(_Frames(stored), BATCH_BYTES)
+        try:
+            yield content, stored
+        except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
+            raise InputError(f"{self.known_as} is damaged or cut short: {error}") from None
+
+    def place(self, origin: int, number: int) -> str:
+        if self.format in ("parquet", "arrow"):
+            return f"{self.known_as}, row {number}"
+        if origin > _COUNTED_BYTES and is_remote(self.read.folder):
+            return f"{self.known_as}, line {number} after byte {origin:,}"
+        step = 2**24
+        blocks = (self.read(self.name, at, min(at + step, origin)) for at in range(0, origin, step))
+        ends = [(block.count(b"\n"), block.count(b"\r")) for block in blocks]
+        before = max(map(sum, zip(*ends, strict=True)), default=0)
+        return f"{self.known_as}, line {before + number}"
+
+    def error(self, origin: int, number: int, problem: object) -> InputError:
+        return InputError(f"{self.place(origin, number)}: {problem}")
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, file: DataFile) -> None:
+        self._file, self._at = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = offset + (0, self._at, self._file.size)[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        file = self._file
+        content = file.read(file.name, self._at, min(file.size, self._at + len(buffer)))
+        buffer[: len(content)] = content
+        self._at += len(content)
+        return len(content)
+
+
+class _Frames(io.RawIOBase):
+    """zstandard's own `stream_reader` takes a file that was cut short for a whole one."""
+
+    def __init__(self, stored: BinaryIO) -> None:
+        self._pieces, self._left = self._decompress(stored), memoryview(b"")
+
+    @staticmethod
+    def _decompress(stored: BinaryIO) -> Iterator[bytes]:
+        frame, codec = None, zstandard.ZstdDecompressor(max_window_size=2**31)
+        while content := stored.read(2**12):
+            while content:
+                frame = codec.decompressobj() if frame is None or frame.eof else frame
+                yield frame.decompress(content)
+                content = frame.unused_data
+        if frame and not frame.eof:
+            raise EOFError("it ends within a frame.")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._left = self._left or memoryview(next(filter(None, self._pieces), b""))
+        count = min(len(buffer), len(self._left))
+        buffer[:count], self._left = self._left[:count], self._left[count:]
+        return count
