@@ -42,7 +42,7 @@ def _read_parquet(file: DataFile, stream: BinaryIO, choose: Choose, start: int) 
 
 def group_starts(file: DataFile) -> list[int]:
     """In bytes, as if all rows were of one size."""
-    with file.open() as (stream, _):
+    with file.open(0, 0) as (stream, _):
         layout = pq.read_metadata(stream)
     counts = (layout.row_group(number).num_rows for number in range(layout.num_row_groups - 1))
     return [done * file.size // (layout.num_rows or 1) for done in accumulate(counts, initial=0)]
@@ -70,11 +70,11 @@ def as_objects(rows: Any) -> list[dict[str, Any]]:
     for field in rows.schema:
         if str(field.type).count("struct<") > 1:
             for row in objects:
-                row[field.name] = _without_nulls(row[field.name])
+                row[field.name] = without_nulls(row[field.name])
     return objects
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_nulls(member) for key, member in value.items() if member is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        return {key: without_nulls(member) for key, member in value.items() if member is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value

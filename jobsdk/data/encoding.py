@@ -13,7 +13,7 @@ import numpy as np
 
 from jobsdk.data import pieces
 from jobsdk.data.chat import ChatFormat
-from jobsdk.data.engines import ByteLevel, Engine, Reference
+from jobsdk.data.engines import Engine, Fastokens, Reference
 from jobsdk.data.examples import Completion, Conversation, Encoded, Example, Span, Text
 from jobsdk.data.files import BadRow
 from jobsdk.data.json_rows import NOT_UTF8
@@ -80,9 +80,9 @@ class Encoder:
         if not self._fast or backend.encode_special_tokens:
             return self._reference
         description = json.loads(backend.to_str())
-        if ByteLevel.suits(description):
+        if Fastokens.suits(description):
             with suppress(ValueError):  # fastokens refuses what it does not support
-                return ByteLevel(backend, description)
+                return Fastokens(backend, description)
         cuts = pieces.find_cuts(backend, description)
         return pieces.Pieces(backend, cuts) if cuts else self._reference
 

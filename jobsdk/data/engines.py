@@ -1,4 +1,4 @@
-"""Three ways from text to the very ids that the model's own tokenizer gives.
+"""Ways from text to the very ids that the model's own tokenizer gives.
 
 A fast one is used only for a kind of tokenizer on which the tests find no difference, and the
 `Encoder` checks a sample of its work.
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 Spans = Sequence[list[Span] | None]
 
+_SPACE = "▁"
+_BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 # Those of Llama 3, Qwen 2 and Mistral's Tekken.
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -63,47 +65,58 @@ def to_tokens(offsets: list[Span], spans: list[Span]) -> list[Span]:
     ]
 
 
-class ByteLevel:
-    """fastokens. It has no offsets, but here they are the running sum of the tokens' bytes."""
+class Fastokens:
+    """For byte-level BPE, and for SentencePiece's BPE with a byte for what it does not know.
+
+    fastokens has no offsets, but for these they are the running sum of the tokens' bytes.
+    """
 
     def __init__(self, backend: "Tokenizer", description: dict[str, Any]) -> None:
         os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")  # there is a process for each core
         import fastokens
 
-        self._fast = fastokens.Tokenizer.from_json_str(json.dumps(description))
         self._reference = Reference(backend)
         self._normalises = bool(description["normalizer"])
-        sizes = {number: len(token) for token, number in description["model"]["vocab"].items()}
+        self._added = tuple(token["content"] for token in description["added_tokens"])
+        self._prepends = description["pre_tokenizer"].get("prepend_scheme") == "first"
+        vocabulary = description["model"]["vocab"]
+        sizes = {number: len(token) for token, number in vocabulary.items()}
+        # fastokens 0.3.5 does not take a long s for an s.
+        self._unsafe = "'\u017f"
+        if _is_sentencepiece(description):  # it has no Metaspace, and does the same in two steps
+            spaces = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+            description = description | {"normalizer": spaces, "pre_tokenizer": None}
+            sizes = {n: len(token.replace(_SPACE, " ").encode()) for token, n in vocabulary.items()}
+            sizes |= {vocabulary[byte]: 1 for byte in _BYTES}
+            self._unsafe = _SPACE
         sizes |= {t["id"]: len(t["content"].encode()) for t in description["added_tokens"]}
         self._sizes = np.zeros(max(sizes) + 1, np.int64)
         self._sizes[list(sizes)] = list(sizes.values())
+        unused = {"decoder": None, "post_processor": None}
+        self._fast = fastokens.Tokenizer.from_json_str(json.dumps(description | unused))
 
     @staticmethod
     def suits(description: dict[str, Any]) -> bool:
-        model, splitter = description["model"], description["pre_tokenizer"] or {}
-        *splits, last = splitter.get("pretokenizers") or [splitter]
-        flags = ("lstrip", "rstrip", "single_word")
+        model, added = description["model"], description["added_tokens"]
+        extras = ("dropout", "continuing_subword_prefix", "end_of_word_suffix")
         return (
             model["type"] == "BPE"
-            and not any(
-                model[k] for k in ("dropout", "continuing_subword_prefix", "end_of_word_suffix")
-            )
-            and description["normalizer"]
-            in (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []})
-            and last.get("type") == "ByteLevel"
-            and not last["add_prefix_space"]
-            and len(splits) == (not last["use_regex"])
-            and all(split.get("pattern", {}).get("Regex") in TESTED_PATTERNS for split in splits)
-            and all(split["behavior"] == "Isolated" and not split["invert"] for split in splits)
-            and not any(token[flag] for token in description["added_tokens"] for flag in flags)
-            and len({token["normalized"] for token in description["added_tokens"]}) < 2
+            and not any(map(model.get, extras))
+            and not any(t[flag] for t in added for flag in ("lstrip", "rstrip", "single_word"))
+            and not _overlap(added)
+            and (_is_byte_level(description) or _is_sentencepiece(description))
         )
 
     def encode(self, texts: Sequence[str], answers: Spans) -> list[Encoded]:
-        if self._normalises and not all(is_normalized("NFC", text) for text in texts):
+        if any(self._is_unsafe(text) for text in texts if not text.isascii()):
             return self._by_halves(texts, answers)
+        leads = [
+            self._prepends and text[0] != " " and not text.startswith(self._added) for text in texts
+        ]
         try:
-            flat, bounds = self._fast.encode_batch_flat(list(texts))
+            flat, bounds = self._fast.encode_batch_flat(
+                [" " * n + t for n, t in zip(leads, texts, strict=True)]
+            )
         except ValueError:  # a byte that has no token, which `tokenizers` leaves out
             return self._by_halves(texts, answers)
         ids, starts = np.frombuffer(flat, np.uint32), np.frombuffer(bounds, np.uint64).tolist()
@@ -112,17 +125,58 @@ class ByteLevel:
             return rows
         ends = np.cumsum(self._sizes[ids])
         edges = []
-        for text, spans, start in zip(texts, answers, starts, strict=False):
+        for text, lead, spans, start in zip(texts, leads, answers, starts, strict=False):
             at, is_ascii = int(ends[start - 1]) if start else 0, text.isascii()
             for span in spans or ():
-                edges += [at + (e if is_ascii else len(text[:e].encode())) for e in span]
+                edges += [
+                    at + (e and lead + (e if is_ascii else len(text[:e].encode()))) for e in span
+                ]
         firsts = iter(np.searchsorted(ends, edges[::2], "right").tolist())
         lasts = iter(np.searchsorted(ends, edges[1::2], "left").tolist())
         for row, spans, start in zip(rows, answers, starts, strict=False):
             row.answers = spans and [(next(firsts) - start, next(lasts) + 1 - start) for _ in spans]
         return rows
 
+    def _is_unsafe(self, text: str) -> bool:
+        return self._unsafe in text or (self._normalises and not is_normalized("NFC", text))
+
     def _by_halves(self, texts: Sequence[str], answers: Spans) -> list[Encoded]:
         if not (half := len(texts) // 2):
             return self._reference.encode(texts, answers)
         return self.encode(texts[:half], answers[:half]) + self.encode(texts[half:], answers[half:])
+
+
+def _is_byte_level(description: dict[str, Any]) -> bool:
+    splitter = description["pre_tokenizer"] or {}
+    *splits, last = splitter.get("pretokenizers") or [splitter]
+    return (
+        description["normalizer"]
+        in (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []})
+        and last.get("type") == "ByteLevel"
+        and not last["add_prefix_space"]
+        and len(splits) == (not last["use_regex"])
+        and all(split.get("pattern", {}).get("Regex") in TESTED_PATTERNS for split in splits)
+        and all(split["behavior"] == "Isolated" and not split["invert"] for split in splits)
+    )
+
+
+def _is_sentencepiece(description: dict[str, Any]) -> bool:
+    model, whole = (
+        description["model"],
+        {"type": "Metaspace", "replacement": _SPACE, "split": False},
+    )
+    return (
+        description["pre_tokenizer"] in [whole | {"prepend_scheme": s} for s in ("first", "never")]
+        and not description["normalizer"]
+        and model["byte_fallback"]
+        and not model["ignore_merges"]
+        and all(byte in model["vocab"] for byte in _BYTES)
+        and not any(t["normalized"] or " " in t["content"] for t in description["added_tokens"])
+    )
+
+
+def _overlap(added: list[dict[str, Any]]) -> bool:
+    """Whether it can matter that `tokenizers` looks for normalised tokens after the others."""
+    first, later = ([t["content"] for t in added if t["normalized"] == n] for n in (False, True))
+    pairs = (pair for one in first for other in later for pair in ((one, other), (other, one)))
+    return any(a in b or any(b.startswith(a[i:]) for i in range(len(a))) for a, b in pairs)

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import math
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -66,7 +67,7 @@ class DataFile:
     def head(self) -> bytes:
         if not self.is_compressed:
             return self._magic
-        with self.open() as (stream, _):
+        with self.open(0, _HEAD_BYTES) as (stream, _):
             return stream.read(_HEAD_BYTES)
 
     @cached_property
@@ -93,9 +94,10 @@ class DataFile:
         return "json" if text.startswith("[") or first_line.endswith(("{", "[")) else "jsonl"
 
     @contextmanager
-    def open(self, start: int = 0) -> Iterator[tuple[BinaryIO, BinaryIO]]:
-        """The content, and the file as it is stored. Only a plain file has a `start`."""
-        stored = cast(BinaryIO, io.BufferedReader(_Ranges(self), self.read.block_bytes))
+    def open(self, start: int = 0, end: float = math.inf) -> Iterator[tuple[BinaryIO, BinaryIO]]:
+        """The content, and the file as it is stored. `end` is about where reading will stop."""
+        block = int(min(self.read.block_bytes, end - start + _HEAD_BYTES))
+        stored = cast(BinaryIO, io.BufferedReader(_Ranges(self), block))
         stored.seek(start)
         content: Any = stored
         if self._magic.startswith(_GZIP):

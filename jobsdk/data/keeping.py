@@ -4,7 +4,7 @@ import fcntl
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from jobsdk.data import recipe, tasks
@@ -50,8 +50,10 @@ def copy_store(source: Folder, destination: Folder) -> None:
     destination.write(MANIFEST, source.read(MANIFEST))
 
 
-def keep_store(order: Order) -> Manifest | None:
-    """None on all hosts but the first. Another store that is there stays until this is whole."""
+def keep_store(order: Order, started: torchless.Call | None = None) -> Manifest | None:
+    """None on all hosts but the first. Another store that is there stays until this is whole.
+
+    `started` is a fresh helper, if the caller has one waiting."""
     folder = order.folder
     with _alone_in(folder):
         if manifest := find_store(folder, order.recipe):
@@ -60,7 +62,8 @@ def keep_store(order: Order) -> Manifest | None:
         before = _versions(order)
         size = sum(source.size for source in everything(order.inputs))
         # In a process of its own, large data leaves no memory behind.
-        with torchless.helper(fresh=order.workers > 1 or size > tasks.CHUNK_BYTES) as call:
+        fresh = order.workers > 1 or size > tasks.CHUNK_BYTES
+        with nullcontext(started) if started else torchless.helper(fresh=fresh) as call:
             made: Manifest | None = call(write_store, order)
         if _versions(order) != before:
             raise InputError("The data changed while it was being prepared. Try again.")

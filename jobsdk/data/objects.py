@@ -38,6 +38,10 @@ def _rows(table: Any) -> Iterator[Any]:
             yield from part.where(part.notna(), None).to_dict("records")
     elif hasattr(table, "iter_rows"):
         yield from table.iter_rows(named=True)
+    elif hasattr(table, "features"):
+        from jobsdk.data.arrow_rows import without_nulls
+
+        yield from map(without_nulls, table)
     else:
         yield from table
 

@@ -38,6 +38,7 @@ def find_cuts(backend: "Tokenizer", description: dict[str, Any]) -> str:
     # A plain BPE cannot merge across a pair of characters that none of its tokens has.
     affixes = ("continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")
     merges_only = model["type"] == "BPE" and not any(map(model.get, affixes))
+    merges_only = merges_only and set(string.ascii_letters) <= model["vocab"].keys()
     vocabulary = "\0".join(backend.get_vocab()) if merges_only else ""
     joined = set(re.findall(r"[A-Za-z]([^A-Za-z])", vocabulary))
 
@@ -50,19 +51,22 @@ def find_cuts(backend: "Tokenizer", description: dict[str, Any]) -> str:
         return True
 
     def is_unjoined(mark: str) -> bool:
-        pair = _LETTER + mark
-        is_kept = not backend.normalizer or pair[1] in backend.normalizer.normalize_str(pair)
-        is_kept = is_kept or mark == " "
-        return merges_only and is_kept and not joined & set(_SPELLINGS.get(mark, mark))
+        """A BPE may also drop a character that it does not know, and merge across the gap."""
+        is_kept = _count(backend, _LETTER + mark) > _count(backend, _LETTER)
+        return merges_only and not joined & set(_SPELLINGS.get(mark, mark)) and is_kept
 
     marks = (mark for mark in " \n\t" + string.punctuation if mark not in in_added)
     return "".join(mark for mark in marks if is_split(mark) or is_unjoined(mark))
 
 
+def _count(backend: "Tokenizer", text: str) -> int:
+    return len(backend.encode(text, add_special_tokens=False))
+
+
 class _Known(dict[str, bytes]):
     def __init__(self, backend: "Tokenizer", before: str) -> None:
         self._encode, self._before = backend.encode_batch_fast, before
-        self.skipped = len(backend.encode(before, add_special_tokens=False))
+        self.skipped = _count(backend, before)
 
     def __missing__(self, piece: str) -> bytes:
         (found,) = self._encode([self._before + piece], add_special_tokens=False)

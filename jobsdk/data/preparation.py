@@ -1,19 +1,19 @@
 """`prepare`: a job's data as a store, without training."""
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from jobsdk.data import report
 from jobsdk.data.folder import Folder
-from jobsdk.data.inputs import store_among
 from jobsdk.data.keeping import find_store, keep_store
 from jobsdk.data.manifest import Manifest
 from jobsdk.data.writer import Order
 from jobsdk.errors import InputError
 from jobsdk.folders import size_of
 from jobsdk.jobfile import JobSource, as_job
-from jobsdk.planning import disk, machine
+from jobsdk.planning import disk, machine, torchless
 from jobsdk.planning.amounts import refuse_overlong
 from jobsdk.planning.facts import Facts, gather
 from jobsdk.planning.model import OWN_LOGIN
@@ -29,26 +29,30 @@ def prepare(job: JobSource = None, /, **settings: Any) -> Manifest:
         raise InputError("prepare does not run a script. Remove script.")
     if job.output is None:
         raise InputError("output is required: the folder to write the store to.")
-    facts = gather(job, OWN_LOGIN, needs_weights=False)
-    if store_among(facts.inputs):
-        raise InputError(f"data={job.data} is a prepared store already.")
-    length = facts.lengths(job)[0]
-    refuse_overlong(job, facts.census, facts.amounts(length), length)  # type: ignore[arg-type]
-    manifest = prepare_here(facts.at_length(length), Folder(job.output, job.region), "output")
+    # Unless a small job can be done right here, the helper starts now and imports meanwhile.
+    with nullcontext() if "torch" in sys.modules else torchless.helper(fresh=True) as call:
+        facts = gather(job, OWN_LOGIN, needs_weights=False)
+        if not facts.census or facts.store:
+            raise InputError(f"data={job.data} is a prepared store already.")
+        length = facts.lengths(job)[0]
+        refuse_overlong(job, facts.census, facts.amounts(length), length)
+        folder = Folder(job.output, job.region)
+        manifest = prepare_here(facts.at_length(length), folder, "output", call)
     lines = [*facts.data_warnings(length), *report.describe(manifest), report.show_sample(manifest)]
     print(*lines, sep="\n", file=sys.stderr)
     return manifest
 
 
-def prepare_here(facts: Facts, folder: Folder, setting: str) -> Manifest:
+def prepare_here(
+    facts: Facts, folder: Folder, setting: str, started: torchless.Call | None = None
+) -> Manifest:
     """`facts` are those `at_length`. `setting` is the one that moves the folder."""
     job, path = facts.job, Path(folder.location)
     if not (folder.is_remote or find_store(folder, facts.recipe)):
         write = disk.store(facts.amounts(job.max_length or 0), facts.vocabulary, path, setting)
         disk.check([write], {path: size_of(path / facts.recipe[:12])})
     workers = facts.workers(machine.count_cpus(), machine.ram_limit())
-    manifest = keep_store(
-        Order(job, facts.model.folder, facts.inputs, folder, facts.recipe, workers)
-    )
+    order = Order(job, facts.model.folder, facts.inputs, folder, facts.recipe, workers)
+    manifest = keep_store(order, started)
     assert manifest  # there is one host
     return manifest

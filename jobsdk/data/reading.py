@@ -29,9 +29,9 @@ class Rows:
         return self.file.format == "jsonl" and not self.file.is_compressed
 
     def batches(self, start: int = 0, end: float = math.inf) -> Iterator[Batch]:
-        """Both `start` and `end` are for a file that has ranges, and the first for Parquet."""
+        """`start` is for a file that has ranges, and for Parquet. Only the first obeys `end`."""
         at = max(0, start - 1) * self.has_ranges
-        with self.file.open(at) as (stream, stored):
+        with self.file.open(at, end) as (stream, stored):
             for batch in self._read(stream, start, end):
                 taken, at = stored.tell() - at, stored.tell()
                 yield replace(
@@ -58,11 +58,15 @@ class Rows:
 
     def start_of(self, place: int) -> int:
         """The nearest byte before `place` from which `batches` can read a file with no ranges."""
-        if self.file.format != "parquet" or self.file.is_compressed:
-            return 0
+        return max(start for start in self._starts if start <= place)
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        if self.file.format != "parquet":
+            return [0]
         from jobsdk.data.arrow_rows import group_starts
 
-        return max(start for start in group_starts(self.file) if start <= place)
+        return group_starts(self.file)
 
     def within(self, start: int, end: int) -> list[tuple[Any, int]]:
         """Whole rows from the middle of plain JSON, CSV or text, with their sizes in bytes."""
@@ -77,7 +81,7 @@ class Rows:
     @cached_property
     def shape(self) -> shapes.Shape | None:
         """That of the first row that has one."""
-        for batch in self.batches(0, math.inf if not self.has_ranges else 2**14):
+        for batch in self.batches(0, 2**14):
             for row in objects_of(batch):
                 with suppress(BadRow):
                     if fields := _fields(row):

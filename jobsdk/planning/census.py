@@ -8,8 +8,10 @@ from itertools import accumulate, count
 from pathlib import Path
 
 import numpy as np
+from pydantic_core import from_json
 
 from jobsdk.data.encoding import Encoder, Rendered, load_tokenizer, vocabulary_digest
+from jobsdk.data.engines import Fastokens
 from jobsdk.data.examples import Encoded
 from jobsdk.data.files import BadRow
 from jobsdk.data.inputs import Inputs, SplitName, store_among
@@ -50,7 +52,8 @@ class Census:
     """As it will be saved."""
     vocabulary: str
     """Its digest."""
-    is_byte_level: bool
+    is_quick: bool
+    """Whether the tokenizer is of a kind that the quickest engine takes."""
     splits: dict[SplitName, Drawn]
     """Empty if the data is a store."""
 
@@ -70,9 +73,12 @@ def take_census(job: Job, model_folder: Path, inputs: Inputs) -> Census:
             sum(part.size for part in parts),
             tuple(doubt for part in parts for doubt in part.doubts),
         )
-    saved = tokenizer.backend_tokenizer.to_str(pretty=True) + str(tokenizer.chat_template)
-    is_byte_level = str(tokenizer.backend_tokenizer.pre_tokenizer).startswith("ByteLevel")
-    return Census(limits, len(saved.encode()), vocabulary_digest(tokenizer), is_byte_level, splits)
+    saved = tokenizer.backend_tokenizer.to_str(pretty=True)
+    size, is_quick = (
+        len(f"{saved}{tokenizer.chat_template}".encode()),
+        Fastokens.suits(from_json(saved)),
+    )
+    return Census(limits, size, vocabulary_digest(tokenizer), is_quick, splits)
 
 
 def _draw_or_guess(job: Job, source: Source, encoder: Encoder, limits: Limits, among: int) -> Drawn:

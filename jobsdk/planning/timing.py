@@ -43,7 +43,7 @@ CLOUD_START = Range(150, 600)  # billed: pulling the image, and installing the p
 PROCESS_START = Range(2.5, 20)  # importing the libraries
 FROM_HUB = {True: _per_byte(80, 600), False: _per_byte(10, 200)}  # in the cloud, and here
 WITH_S3 = _per_byte(80, 400)
-_PREPARING = {True: _per_byte(8, 50), False: _per_byte(2, 15)}  # a core, byte-level BPE or not
+_PREPARING = {True: _per_byte(6, 35), False: _per_byte(0.8, 5)}  # a core, by the engine
 LOADING = _per_byte(150, 2000)
 WRITING = _per_byte(150, 1500)
 
@@ -63,7 +63,7 @@ class _Device:
 
 
 def preparing(census: Census | None, size: int, workers: int) -> Range:
-    return Range(0, 3) + _PREPARING[bool(census and census.is_byte_level)] * (size / workers)
+    return Range(0, 3) + _PREPARING[bool(census and census.is_quick)] * (size / workers)
 
 
 def step_seconds(recipe: Recipe, machine: Machine, data: Amount, rows: int) -> Range:

@@ -11,7 +11,7 @@ from functools import cache
 from itertools import accumulate
 from typing import Any
 
-from jobsdk.data.files import MAX_ROW_BYTES, Batch
+from jobsdk.data.files import BATCH_BYTES, MAX_ROW_BYTES, Batch
 from jobsdk.data.reading import Rows, objects_of
 from jobsdk.job import Job
 from jobsdk.locations import is_remote
@@ -55,6 +55,7 @@ class Sampler:
         self._rows = cache(lambda name: Rows(job, source, name, self._read))
         self._names = list(source.files)
         self._starts = [0, *accumulate(source.files.values())]
+        self._is_limited = source.setting == "data" and bool(job.max_rows or job.max_tokens)
         self._heads_only = False
 
     def first_lines(self) -> list[Line]:
@@ -62,17 +63,21 @@ class Sampler:
 
         def first(name: str) -> list[Line]:
             rows = self._rows(name)
-            batches = rows.batches(0, 1 if rows.has_ranges else math.inf)
+            batches = rows.batches(0, 1)
             return next((_lines_of(rows, batch, 1)[:1] for batch in batches), [])
 
         with ThreadPoolExecutor(_PILOT) as pool:
-            return [line for lines in pool.map(first, self._names[:_PILOT]) for line in lines]
+            return [
+                line
+                for lines in pool.map(first, self._names[: 1 if self._is_limited else _PILOT])
+                for line in lines
+            ]
 
     def sample(self) -> Sample:
         """Small data whole. Else one window at a random place in each equal part of it, so that
         neither a file's head nor a period in the data is favoured."""
         count, width = _REMOTE if self._is_remote else _HERE
-        if self._source.setting == "data" and (self._job.max_rows or self._job.max_tokens):
+        if self._is_limited:
             return self._head()
         if self._source.size <= count * width and len(self._names) <= count:
             budget = _STREAM_BYTES[self._is_remote] / self._source.size if self._source.size else 0
@@ -129,7 +134,7 @@ class Sampler:
             lines = [line for lines in pool.map(one, places) for line in lines]
             if not (streams and unreached):
                 return lines
-            taken = min(len(unreached), _PILOT // 2)
+            taken = min(len(unreached), _STREAM_BYTES[self._is_remote] // BATCH_BYTES)
             chosen = (
                 sorted(unreached)[(2 * n + 1) * len(unreached) // (2 * taken)] for n in range(taken)
             )
@@ -148,8 +153,10 @@ class Sampler:
         rows, lines, size, stored = self._rows(name), list[Line](), 0, 0.0
         is_small = self._source.size <= 2**21
         for batch in rows.batches(start):
+            if stored >= stands_for and rows.file.format == "parquet":
+                break
             if size > budget:
-                self._heads_only |= rows.file.format != "parquet"
+                self._heads_only |= stands_for - stored > self._source.size / 10
                 break
             lines += _lines_of(
                 rows, batch, 1 if is_small else math.ceil(len(batch.places) / _KEPT_OF_BATCH)

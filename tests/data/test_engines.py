@@ -15,8 +15,10 @@ from jobsdk.data import engines, pieces
 from jobsdk.data.encoding import Encoder
 
 ODD = [
-    *" \n\t\r'.,(_/sStTaA1", *("  ", "'ll", "the", " owl", "123", "é", "e\u0301", "猫", "\xa0", "\u2028"),
-    *("\x1c", "\x85", "\u017f", "\u212a", "٣", "²", "😀", "\0", "\x04", "▁", "</s>", "<|im_end|>"),
+    *" \n\t\r'.,(_/sStTaA1", *("  ", "'ll", "the", " owl", "123", "é", "e\u0301", "猫"),
+    *("\xa0", "\u2028"),
+    *("\x1c", "\x85", "\u017f", "\u212a", "٣", "²", "😀", "\0", "\x04"),
+    *("▁", "<0x0A>", "</s>", "<|im_end|>"),
 ]  # fmt: skip
 BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 
@@ -26,9 +28,13 @@ def odd_texts(count):
     return ["".join(pick.choices(ODD, k=pick.randint(1, 30))) for _ in range(count)]
 
 
-def assert_exact(engine, backend, texts):
+def assert_exact(engine, backend, texts, unknown=""):
+    """Past an `unknown` character, which a tokenizer drops, its own offsets are off."""
     pick = random.Random(1)
     answers = [[tuple(sorted(pick.sample(range(len(text) + 1), 2)))] for text in texts]
+    answers = [
+        None if set(text) & set(unknown) else a for text, a in zip(texts, answers, strict=True)
+    ]
     pairs = (each.encode(texts, answers) for each in (engine, engines.Reference(backend)))
     for text, ours, theirs in zip(texts, *pairs, strict=True):
         assert (ours.ids.tolist(), ours.answers) == (theirs.ids.tolist(), theirs.answers), ascii(
@@ -58,8 +64,8 @@ def test_fastokens_is_exact_on_each_kind_that_it_is_used_for(pattern, normalizer
         )
     backend = trained(models.BPE(), trainers.BpeTrainer, splitter, normalizer)
     description = json.loads(backend.to_str())
-    assert engines.ByteLevel.suits(description)
-    assert_exact(engines.ByteLevel(backend, description), backend, odd_texts(3000))
+    assert engines.Fastokens.suits(description)
+    assert_exact(engines.Fastokens(backend, description), backend, odd_texts(3000))
 
 
 @pytest.mark.parametrize(
@@ -80,10 +86,15 @@ def test_fastokens_is_exact_on_each_kind_that_it_is_used_for(pattern, normalizer
 def test_pieces_are_exact_on_other_kinds(backend):
     backend = backend()
     description = json.loads(backend.to_str())
-    assert not engines.ByteLevel.suits(description)
+    assert not engines.Fastokens.suits(description)
     cuts = pieces.find_cuts(backend, description)
     assert " " in cuts
-    assert_exact(pieces.Pieces(backend, cuts), backend, odd_texts(3000))
+    unknown = [
+        mark
+        for mark in set("".join(ODD))
+        if backend.encode(f"a{mark}").ids == backend.encode("a").ids
+    ]
+    assert_exact(pieces.Pieces(backend, cuts), backend, odd_texts(3000), unknown)
 
 
 @pytest.mark.online
@@ -91,18 +102,19 @@ def test_pieces_are_exact_on_other_kinds(backend):
 def test_real_tokenizers_are_fast_and_exact(name, tmp_path):
     words = vocabularies.load(name, tmp_path)
     engine = Encoder(words, fast=True).engine
-    assert type(engine) is (engines.ByteLevel if name in ("smollm2", "gpt2") else pieces.Pieces)
-    assert_exact(
-        engine, words.backend_tokenizer, odd_texts(2000) + list(islice(corpus.passages(), 500))
+    assert type(engine) is (
+        engines.Fastokens if name in ("smollm2", "gpt2", "mistral") else pieces.Pieces
     )
+    texts = odd_texts(2000) + list(islice(corpus.passages(), 500))
+    assert_exact(engine, words.backend_tokenizer, texts, "\x1c\x04" * (name == "xlm-r"))
 
 
 def test_an_engine_that_goes_wrong_is_caught_and_its_work_redone(job, monkeypatch):
     tiny.write_jsonl(job["data"], tiny.chats(6000))
     right = jobsdk.prepare(**job, output="right")
-    encode = engines.ByteLevel.encode
+    encode = engines.Fastokens.encode
     monkeypatch.setattr(
-        engines.ByteLevel,
+        engines.Fastokens,
         "encode",
         lambda self, texts, spans: encode(self, [t.upper() for t in texts], spans),
     )

@@ -108,7 +108,7 @@ def test_answers_inside_a_prompt_or_with_weight_zero_are_not_learnt():
         (f"[{ROW},\n{ROW}", "line 2: the array has no closing"),
         (f"[{ROW},\n\n{ROW[:-2]}]", "line 3: not valid JSON"),
         (f"[{ROW},\n3]", "line 2: expected an object"),
-        (gzip.compress(ROW.encode())[:-9], "damaged or cut short"),
+        (gzip.compress(ROW.encode(), mtime=0)[:-9], "damaged or cut short"),
         (zstandard.compress(ROW.encode() * 9)[:-5], "damaged or cut short"),
         (as_bytes(parquet.write_table, [{"text": "a"}])[:-9], "not a whole parquet file"),
         (as_bytes(parquet.write_table, [{"text": "a"}, {"text": None}]), "d.jsonl, row 2"),

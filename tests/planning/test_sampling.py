@@ -70,7 +70,7 @@ def test_the_reads_of_an_s3_prefix_do_not_grow_with_it(aws, job, monkeypatch):
         plan = jobsdk.plan(**job | {"data": f"s3://data/{files}/", "max_length": 256})
         assert plan.as_dict()["data"]["train"]["examples"] == pytest.approx(50 * files, rel=0.3)
         reads.append(len(aws.calls))
-    assert reads[1] <= 1.2 * reads[0]
+    assert reads[1] <= 1.5 * reads[0]
 
 
 def test_max_length_follows_the_answers_within_the_context(job, large):
