@@ -217,7 +217,7 @@ def one(folder, settings):
     layout = replace(layout, store=str(folder / f"store-{layout.name}"))
     jobsdk.prepare(job, output=layout.store)
     setup = Setup(job.placement or "single", job.processes or 1)
-    trainer, _ = build_trainer(job, layout, folder / "model", setup)
+    trainer = build_trainer(job, layout, folder / "model", setup).trainer
     if on_gpu := bool(hardware.count_gpus()):
         torch.cuda.reset_peak_memory_stats()
         trainer.train()

@@ -5,7 +5,7 @@
     python benchmarks/prepare.py memory     200 MB against 6.5 GB
     python benchmarks/prepare.py store      a store of 5 TB in sparse files, and the shuffle
 
-TRL packs, masks the assistant's turns, and gets its best number of workers, which a twentieth of
+TRL packs, masks the assistant's turns, and gets its best number of workers, which an eighth of
 the data decides. Its time leaves out its imports. jobsdk's leaves out the time that the same
 command takes on 50 kB, and that start-up is given beside it.
 """
@@ -88,7 +88,7 @@ def speed(folder, megabytes=200, *names):
 
     size = float(megabytes)
     for kind in ("chat", "text"):
-        for name, share in (("", size), ("-trial", size / 20), ("-least", 0.05)):
+        for name, share in (("", size), ("-trial", size / 8), ("-least", 0.05)):
             corpus.write(folder / f"{kind}{name}.jsonl", kind, share)
     for name in names or vocabularies.NAMES:
         model = vocabularies.save_model(name, folder / name)

@@ -30,6 +30,8 @@ Words = Annotated[
     list[str] | None, typer.Argument(metavar="[JOB.yaml] [KEY=VALUE]...", show_default=False)
 ]
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, as `jobsdk list` shows it.")]
+Detach = Annotated[bool, typer.Option("--detach", help="Return once it has started.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before spending money.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 
 
@@ -40,10 +42,8 @@ def submit(
         bool,
         typer.Option("--dry-run", help="Print the plan, or SageMaker's request. Start nothing."),
     ] = False,
-    detach: Annotated[bool, typer.Option("--detach", help="Return once it has started.")] = False,
-    yes: Annotated[
-        bool, typer.Option("--yes", "-y", help="Do not ask before spending money.")
-    ] = False,
+    detach: Detach = False,
+    yes: Yes = False,
     as_json: Json = False,
 ) -> None:
     """Fine-tune a model, and watch it train.
@@ -55,27 +55,34 @@ def submit(
 
     with _reporting_errors(as_json):
         planned = jobsdk.plan(from_words(words or []))
+        if not dry_run:
+            _launch(planned, detach=detach, yes=yes, as_json=as_json)
+            return
         planned.require_fit()
-        costs_money = planned.job.backend == "sagemaker"
-        if dry_run == costs_money:  # otherwise the plan is printed, with them
+        if planned.job.backend == "sagemaker":
             plan_view.warn(planned)
-        if dry_run and costs_money:
             print(json.dumps(planned.request(), indent=2))
-            return
-        if dry_run:
-            _print(as_json, planned.as_dict(), repr(planned))
-            return
-        if costs_money:
-            print(planned, file=sys.stderr)
-            if sys.stdin.isatty() and not yes and not typer.confirm("Start it?", err=True):
-                raise InputError("Nothing was started.")
-        run = planned.launch()
-        if detach:
-            print(run.how_to_return(), file=sys.stderr)
-            _print(as_json, asdict(run.status(with_progress=False)), run.id)
         else:
-            print(f"Started run {run.id}", file=sys.stderr)
-            _wait(run, as_json)
+            _print(as_json, planned.as_dict(), repr(planned))
+
+
+@app.command()
+def resume(
+    run_id: RunId,
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)
+    ] = None,
+    detach: Detach = False,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Go on from a stopped or failed run's last checkpoint."""
+    from jobsdk.jobfile import from_words
+    from jobsdk.plans import plan_resume
+
+    with _reporting_errors(as_json):
+        planned = plan_resume(jobsdk.attach(run_id), lambda own: from_words(words or [], **own))
+        _launch(planned, detach=detach, yes=yes, as_json=as_json)
 
 
 @app.command()
@@ -239,6 +246,25 @@ def _reporting_errors(as_json: bool) -> Iterator[None]:
         if as_json:
             print(json.dumps(result))
         raise typer.Exit(getattr(error, "exit_code", 1)) from None
+
+
+def _launch(planned: "jobsdk.Plan", *, detach: bool, yes: bool, as_json: bool) -> None:
+    from jobsdk import plan_view
+
+    planned.require_fit()
+    if planned.job.backend == "sagemaker":
+        print(planned, file=sys.stderr)
+        if sys.stdin.isatty() and not yes and not typer.confirm("Start it?", err=True):
+            raise InputError("Nothing was started.")
+    else:
+        plan_view.warn(planned)
+    run = planned.launch()
+    if detach:
+        print(run.how_to_return(), file=sys.stderr)
+        _print(as_json, asdict(run.status(with_progress=False)), run.id)
+    else:
+        print(f"Started run {run.id}", file=sys.stderr)
+        _wait(run, as_json)
 
 
 def _wait(run: "jobsdk.Run", as_json: bool) -> None:

@@ -26,9 +26,11 @@ _NEEDS = {
     "max_wait_time_in_seconds": "spot",
     "enable_network_isolation": "image",
     "training_plan_arn": "instance_type",
+    "hub_private_repo": "hub_model_id",
 }
 _EXCLUDES = (
     ("eval_data", "eval_share"),
+    ("enable_network_isolation", "hub_model_id"),
     ("spot", "keep_alive_period_in_seconds"),
     ("spot", "training_plan_arn"),
     ("enable_network_isolation", "prepare_instance_type"),
@@ -38,7 +40,7 @@ _TRAINING = (
     *("eval_share", "columns", "task", "max_length", "packing", "epochs", "max_steps"),
     *("batch_size", "learning_rate", "logging_steps", "save_steps", "trainer_args"),
     *("placement", "max_rows", "max_tokens", "skip_bad_rows", "dataset_num_proc"),
-    *("prepare_instance_type", "prepare_instance_count"),
+    *("prepare_instance_type", "prepare_instance_count", "from_scratch", "hub_model_id"),
 )
 
 
@@ -64,6 +66,8 @@ def check_combinations(job: "Job") -> None:
         if job.script and key in _TRAINING:
             raise InputError(f"{key} would not reach your script. Set hyperparameters.{key}.")
     _check_data(job)
+    if job.from_scratch and job.method != "full":
+        raise InputError(f"from_scratch trains every weight, so remove method={job.method}.")
     if job.revision and not job.from_hub:
         raise InputError(f"revision is for Hub models, but model is {job.model}.")
     if job.enable_network_isolation and job.from_hub:

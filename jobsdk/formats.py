@@ -9,6 +9,10 @@ from pydantic_core import from_json, to_json
 from jobsdk.errors import InputError
 
 
+class TooNew(InputError):
+    """A later release wrote the file, so it must not be taken for damaged."""
+
+
 def publish(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.write_bytes(content)
@@ -47,6 +51,6 @@ class Versioned(BaseModel):
                 return cls.model_validate(cls.upgraded(fields))
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{path} is damaged, or was not written by jobsdk.") from None
-        raise InputError(
+        raise TooNew(
             f"{path} has format {found}, and this jobsdk reads up to {cls.FORMAT}. Upgrade jobsdk."
         )

@@ -94,6 +94,8 @@ class Job(BaseModel):
     """Branch, tag or commit of a Hub model. It is pinned to a commit at launch."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
+    from_scratch: bool = False
+    """Pre-train: take only the config and tokenizer of `model`, and begin with random weights."""
     data: Data
     """A file, folder, glob, `s3://` URI, Hub data set or store; a list; or `{source: weight}`."""
     eval_data: Data | None = None
@@ -116,6 +118,10 @@ class Job(BaseModel):
     """`qlora` (adapters on a 4-bit model), `lora` (adapters) or `full` (every weight)."""
     merge: bool = False
     """Return the whole model with the adapter merged in."""
+    hub_model_id: Annotated[str, Field(pattern=r"^\w[\w.-]*/\w[\w.-]*$")] | None = None
+    """Also push the result to this repository on the Hub, as `owner/name`."""
+    hub_private_repo: bool = True
+    """Keep that repository private."""
 
     max_length: Integer | None = Field(None, ge=8)
     """Tokens per row. Unset, 2048, or what the data's answers need, within the model's context."""
@@ -130,7 +136,7 @@ class Job(BaseModel):
     batch_size: Integer = Field(8, ge=1)
     """Rows per optimiser step, over all GPUs."""
     learning_rate: Number | None = Field(None, ge=0)
-    """Peak learning rate. Unset, 2e-4 for adapters and 2e-5 for `full`."""
+    """Peak learning rate. Unset, 2e-4 for adapters, 2e-5 for `full` and 3e-4 from scratch."""
     lora_r: Integer = Field(16, ge=1)
     """Rank of the adapters, which go on every linear layer but the output."""
     lora_alpha: Integer | None = Field(None, ge=1)
@@ -217,6 +223,8 @@ class Job(BaseModel):
         keys.refuse_unknown(given, type(self).model_fields)
         if "instance_type" in given:
             given.setdefault("backend", "sagemaker")
+        if str(given.get("from_scratch")).lower() in keys.TRUE:
+            given.setdefault("method", "full")
         try:
             super().__init__(**anchor_paths(given, Path.cwd()))
         except ValidationError as error:

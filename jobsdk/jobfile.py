@@ -7,6 +7,7 @@ in which `2e-5` is a number and `no` is a word.
 
 import os
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +37,9 @@ def as_job(source: JobSource, settings: Mapping[str, Any]) -> Job:
 
 def from_words(words: Sequence[str], **defaults: Any) -> Job:
     """A job from a command line: an optional file, then `key=value` and `key.entry=value`."""
-    settings: dict[str, Any] = {}
+    settings = deepcopy(defaults)
     if words and ("=" not in words[0] or os.path.isfile(words[0])):
-        settings = _read_file(Path(words[0]))
+        settings |= _read_file(Path(words[0]))
         words = words[1:]
     for number, word in enumerate(words, 1):
         if "=" not in word:
@@ -48,7 +49,7 @@ def from_words(words: Sequence[str], **defaults: Any) -> Job:
                 "quote a value that has spaces, and give a job file first."
             )
         _assign(settings, *word.split("=", 1))
-    return Job(**defaults | settings)
+    return Job(**settings)
 
 
 def _assign(settings: dict[str, Any], dotted: str, text: str) -> None:

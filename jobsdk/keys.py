@@ -7,6 +7,7 @@ from typing import Any
 from jobsdk.errors import InputError, did_you_mean
 from jobsdk.runtime.caches import CACHE_VARIABLES
 
+TRUE = ("true", "yes", "on", "t", "y", "1")
 DATA = ("data", "eval_data")
 PATHS = ("model", *DATA, "output", "scratch", "script", "source_dir")
 MAPPINGS = ("columns", "environment", "hyperparameters", "tags", "trainer_args")
@@ -37,6 +38,8 @@ _OTHER_NAMES = {
     "out": "output",
     "output_dir": "output",
     "cache_dir": "scratch",
+    "push_to_hub": "hub_model_id",
+    "pretrain": "from_scratch",
     "entry_point": "script",
     "image_uri": "image",
     "budget": "max_cost_usd",
@@ -71,6 +74,7 @@ _DECIDED_BY = {
     "fsdp": "placement",
     "num_train_epochs": "epochs",
     "output_dir": "output",
+    "push_to_hub": "hub_model_id",
     **{
         name: name
         for name in (
@@ -98,12 +102,12 @@ _UNSUPPORTED = {
     "deepspeed",
     "enable_jit_checkpoint",
     "eos_token",
+    "ignore_data_skip",
     "logging_nan_inf_filter",
     "model_init_kwargs",
     "packing_strategy",
     "padding_free",
     "prediction_loss_only",
-    "push_to_hub",
     "resume_from_checkpoint",
     "shuffle_dataset",
     "train_sampling_strategy",

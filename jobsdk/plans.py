@@ -1,5 +1,6 @@
 """`Plan`: what a job needs, takes and costs, with nothing started or paid for."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,8 @@ from jobsdk import plan_view
 from jobsdk.backends import output
 from jobsdk.backends.records import Record, new_run_id
 from jobsdk.combinations import MAX_RUNTIME_SECONDS
+from jobsdk.data import recipe
+from jobsdk.data.inputs import MANIFEST
 from jobsdk.display import duration
 from jobsdk.errors import InputError
 from jobsdk.job import Job
@@ -20,12 +23,15 @@ from jobsdk.planning.forecast import Forecast, check_data
 from jobsdk.planning.here import judge
 from jobsdk.planning.model import OWN_LOGIN
 from jobsdk.planning.timing import Range
-from jobsdk.run import Run
+from jobsdk.publishing import check_repository
+from jobsdk.resuming import refuse_changes
+from jobsdk.run import Run, attach
 from jobsdk.runtime.layout import Layout
 
 if TYPE_CHECKING:
     from sagemaker.train import ModelTrainer
 
+    from jobsdk.backends.sagemaker.earlier import Earlier
     from jobsdk.backends.sagemaker.launch import Launch
     from jobsdk.backends.sagemaker.offers import Offer
 
@@ -43,6 +49,7 @@ class Plan:
     _offer: "Offer | None" = None
     _others: "list[Offer]" = field(default_factory=list)
     _secrets: tuple[str, ...] = ()
+    _resumes: "Record | Earlier | None" = None
 
     @property
     def job(self) -> Job:
@@ -133,10 +140,10 @@ class Plan:
         return make_estimator(plan._sagemaker(new_run_id(self.job)))
 
     def launch(self) -> Run:
-        run_id = new_run_id(self.job)
+        earlier, run_id = self._resumes, new_run_id(self.job)
         if self._offer:
-            launch = self._sagemaker(run_id)
-            record = Record.of(run_id, launch.job)
+            launch = self._sagemaker(getattr(earlier, "next_name", run_id))
+            record = Record.of(launch.request["TrainingJobName"], launch.job)
             launch.upload()
             launch.create(record)
         else:
@@ -145,7 +152,9 @@ class Plan:
             self.require_fit()
             folder = self.job.output or output.DEFAULT_PARENT / run_id
             record = Record.of(run_id, self.job.replace(output=folder))
-            start(replace(self._facts, job=self.job), record)
+            if isinstance(earlier, Record):
+                record = earlier.model_copy(update={"job": record.job})
+            start(replace(self._facts, job=self.job), record, again=bool(earlier))
         return Run(record)
 
     def require_fit(self) -> None:
@@ -158,7 +167,10 @@ class Plan:
         self.require_fit()
         if self._offer is None:
             raise InputError(f"That needs backend=sagemaker, not backend={self.job.backend}.")
-        return Launch(replace(self._facts, job=self.job), name, self._offer, self._secrets)
+        checkpoints = getattr(self._resumes, "checkpoints", None)
+        return Launch(
+            replace(self._facts, job=self.job), name, self._offer, self._secrets, checkpoints
+        )
 
 
 def plan(job: JobSource = None, /, **settings: Any) -> Plan:
@@ -171,11 +183,54 @@ def plan(job: JobSource = None, /, **settings: Any) -> Plan:
     return planned
 
 
-def _plan_here(job: Job) -> Plan:
-    facts = gather(job, OWN_LOGIN)
+def plan_resume(run: Run, changes: Callable[[dict[str, Any]], Job]) -> Plan:
+    """`changes` lays the user's new settings over the run's own."""
+    record = Record.find(run.id) or run._record  # an earlier resume may have changed it
+    earlier: Record | Earlier = record
+    if on_aws := record.job["backend"] == "sagemaker":
+        from jobsdk.backends.sagemaker.earlier import find_earlier, latest_try
+
+        latest, name = latest_try(record)
+        run = attach(latest, record.job["region"])
+        earlier = find_earlier(record.model_copy(update={"id": latest}), name)
+    status = run.status()
+    if status.state in ("running", "completed"):
+        raise InputError(f"Run {run.id} is {status.state}, so there is nothing to resume.")
+    settings = _as_given(earlier.job, run) if isinstance(earlier, Record) else earlier.settings
+    before, job = Job(**settings), changes(settings)
+    refuse_changes(before.model_dump(mode="json"), job, f"Run {run.id}")
+    for name in ("model", "output", *["region"] * on_aws):
+        if getattr(job, name) != getattr(before, name):
+            raise InputError(f"A run keeps its {name}, {getattr(before, name)}. Remove {name}.")
+    if on_aws != (job.backend == "sagemaker"):
+        raise InputError(
+            f"The checkpoints of run {run.id} are not within reach of backend={job.backend}."
+        )
+    done = status.step or 0
+    planned = _plan_sagemaker(job, steps_done=done) if on_aws else _plan_here(job, run.id, done)
+    check_data(planned._facts, planned._forecast)
+    return replace(planned, _resumes=earlier)
+
+
+def _as_given(settings: dict[str, Any], run: Run) -> dict[str, Any]:
+    """Release 0.1 kept a store under the run's name, and only that store fits its checkpoints."""
+    store = output.scratch_folder(settings["scratch"], Path(settings["output"])) / "stores" / run.id
+    if not (store / MANIFEST).exists():
+        return dict(settings)
+    return settings | dict.fromkeys(("eval_data", *recipe.SETTINGS)) | {"data": str(store)}
+
+
+def _plan_here(job: Job, resumed: str = "", steps_done: int = 0) -> Plan:
+    facts = replace(gather(job, OWN_LOGIN), steps_done=steps_done)
+    if job.hub_model_id:
+        check_repository(job, OWN_LOGIN)
     folder = Path(job.output or output.DEFAULT_PARENT).absolute()
     # A run's own root leads to these same folders.
-    layout = Layout(folder, output.scratch_folder(job.scratch, folder), "")
+    layout = Layout(folder, output.scratch_folder(job.scratch, folder), resumed)
+    if resumed and facts.preparer == "job":
+        layout = replace(
+            layout, store=str(layout.stores / facts.at_length(facts.lengths(job)[0]).recipe)
+        )
     if job.backend == "docker":
         limit = int(job.docker_memory_gb * 1e9) if job.docker_memory_gb else None
         here = machine.this_machine(machine.find_gpus(), limit)
@@ -185,12 +240,14 @@ def _plan_here(job: Job) -> Plan:
     return Plan(facts, verdict.forecast, verdict.disks, verdict.problems, verdict.changes)
 
 
-def _plan_sagemaker(job: Job, *, is_inside: bool = False) -> Plan:
+def _plan_sagemaker(job: Job, *, is_inside: bool = False, steps_done: int = 0) -> Plan:
     from jobsdk.backends.sagemaker import access, choice, offers
 
     with offers.reading_market(job.region) as market:
         hub_access, secrets = access.find_tokens(job)
-        facts = replace(gather(job, hub_access), is_inside=is_inside)
+        facts = replace(gather(job, hub_access), is_inside=is_inside, steps_done=steps_done)
+        if job.hub_model_id:
+            check_repository(job, hub_access)
         best, others, advice = choice.choose(facts, market())
     return Plan(facts, best.forecast, [best.volume], best.problems, advice, best, others, secrets)
 

@@ -2,6 +2,11 @@
 
 import re
 
+# The last two are all that torch.save says of it.
+FULL_DISK = (
+    "No space left on device|Insufficient disk space|"
+    "inline_container.*(unexpected pos|write failed)"
+)
 _REMEDIES = {
     r"ResourceLimitExceeded|service limit": (
         "Your account's quota is too low. Ask for more in the Service Quotas console, under "
@@ -10,8 +15,7 @@ _REMEDIES = {
     r"CapacityError|Insufficient capacity": (
         "AWS has no such instance free. Try again later, or set another instance_type or region."
     ),
-    # The last is all that torch.save says of a full disk.
-    r"No space left on device|Insufficient disk space|inline_container.*unexpected pos": (
+    FULL_DISK: (
         "The disk is full. Free some, or move output or scratch. On SageMaker raise "
         "volume_size_in_gb or, where the disk is fixed, set a larger instance_type."
     ),

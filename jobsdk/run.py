@@ -130,6 +130,20 @@ class Run:
         self._backend.stop()
         return self.status()
 
+    def resume(self, **settings: Any) -> "Run":
+        """Go on from the newest whole checkpoint of a stopped or failed run, and return at once.
+
+        `settings` may change where it runs and for how long, but not what a step learns. On
+        SageMaker that is a new job, so use the run that is returned.
+        """
+        from jobsdk import plan_view
+        from jobsdk.job import Job
+        from jobsdk.plans import plan_resume
+
+        planned = plan_resume(self, lambda own: Job(**own).replace(**settings))
+        plan_view.warn(planned)
+        return planned.launch()
+
     def download(self, destination: str | os.PathLike[str] | None = None) -> Path:
         """The folder of the finished model: `destination`, or else `model/` in the run's output."""
         if (state := self.status(with_progress=False).state) != "completed":
@@ -138,11 +152,11 @@ class Run:
         return self._backend.download(folder)
 
 
-def attach(run_id: str) -> Run:
+def attach(run_id: str, region: str | None = None) -> Run:
     """The run with this id, from any process. A SageMaker job is found from any machine: by its id
-    in the configured region, or by its ARN."""
+    in `region` or the configured one, or by its ARN."""
     arn = re.fullmatch(r"arn:[\w-]+:sagemaker:([\w-]+):\d+:training-job/(.+)", run_id)
-    region, name = arn.groups() if arn else (None, run_id)
+    region, name = arn.groups() if arn else (region, run_id)
     record = Record.find(name)
     if record is None and name.startswith(SAGEMAKER_PREFIX) and is_run_id(name):
         from jobsdk.backends.sagemaker.run import find_record

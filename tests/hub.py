@@ -1,5 +1,6 @@
 """A Hugging Face Hub on loopback that serves folders, and remembers what was downloaded."""
 
+import base64
 import hashlib
 import json
 import re
@@ -18,6 +19,7 @@ class Hub(ThreadingHTTPServer):
         self.repositories = {}  # name -> {branch: folder}
         self.cards = {}  # name -> the head of a data set's README
         self.bytes_sent = 0
+        self.pushed = {}  # name -> its files, and "private"
         self.gated = {}  # name -> the token that has access
         self.downloads = []  # (revision asked for, file), of whole files only
 
@@ -30,6 +32,11 @@ class _Handler(BaseHTTPRequestHandler):
         )
         file = re.fullmatch(r"(?:/datasets)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         name = (api or file or [None, None])[1]
+        if path == "/api/whoami-v2":
+            return self._send(200, b'{"name": "acme", "auth": {"accessToken": {"role": "write"}}}')
+        if name in self.server.pushed:
+            private = self.server.pushed[name]["private"]
+            return self._send(200, json.dumps({"id": name, "private": private}).encode())
         if name not in self.server.repositories:
             return self._send(401, headers={"X-Error-Code": "RepoNotFound"})
         branches = self.server.repositories[name]
@@ -50,6 +57,27 @@ class _Handler(BaseHTTPRequestHandler):
         return self._send(200, json.dumps(answer).encode())
 
     do_HEAD = do_GET
+
+    def do_POST(self):
+        lines = self.rfile.read(int(self.headers["Content-Length"])).splitlines()
+        asked, answer = json.loads(lines[0]), {}
+        if self.path == "/api/repos/create":
+            name = f"{asked['organization']}/{asked['name']}"
+            private = asked.get("private") or asked.get("visibility") == "private"
+            self.server.pushed.setdefault(name, {"private": private})
+            answer = {"url": f"{self.server.url}/{name}"}
+        elif "/preupload/" in self.path:
+            plain = {"uploadMode": "regular", "shouldIgnore": False}
+            answer = {"files": [{"path": file["path"]} | plain for file in asked["files"]]}
+        elif "/commit/" in self.path:
+            name = "/".join(self.path.split("/")[3:5])
+            files = (json.loads(line)["value"] for line in lines[1:])
+            self.server.pushed[name] |= {f["path"]: base64.b64decode(f["content"]) for f in files}
+            answer = {
+                "commitUrl": f"{self.server.url}/{name}/commit/{'0' * 40}",
+                "commitOid": "0" * 40,
+            }
+        self._send(200, json.dumps(answer).encode())
 
     def _send_file(self, name, folder, revision, file):
         token = self.headers.get("Authorization", "").removeprefix("Bearer ")

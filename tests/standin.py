@@ -39,6 +39,7 @@ class StandIn:
         self.jobs = {}
         self.runs_jobs = True
         self.image_environment = {}
+        self.late_hosts = {}  # seconds by which each starts after the others
         self.quotas = {}
         self.prices = {}  # dollars an hour, by instance type
         self.calls = []  # (service, operation or HTTP method, path), by the client only

@@ -22,6 +22,7 @@ IMAGE_ENVIRONMENT = {
 }
 _BOOT = """
 set -e
+sleep "$LATE"
 mkdir opt home; mount --rbind /opt opt; mount -t tmpfs none /opt
 for entry in opt/*; do [ "$entry" = opt/ml ] || ln -s "$PWD/$entry" /opt/; done
 mkdir -p /opt/ml /tmp/jobsdk
@@ -160,6 +161,7 @@ class TrainingJob:
         command = algorithm["ContainerEntrypoint"] + algorithm.get("ContainerArguments", [])
         environment = IMAGE_ENVIRONMENT | self._aws.image_environment | self.request["Environment"]
         environment |= {"TRAINING_JOB_NAME": self._name, "AWS_EC2_METADATA_DISABLED": "true"}
+        environment["LATE"] = str(self._aws.late_hosts.get(root.stem, 0))
         isolated = self.request.get("EnableNetworkIsolation", False)
         if not isolated:
             environment |= {"AWS_ACCESS_KEY_ID": "job", "AWS_SECRET_ACCESS_KEY": "test"}

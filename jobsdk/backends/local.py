@@ -15,7 +15,7 @@ from jobsdk.backends import output
 from jobsdk.backends.records import Record
 from jobsdk.errors import InputError, JobsdkError
 from jobsdk.folders import filling
-from jobsdk.progress import Progress
+from jobsdk.progress import PROGRESS_PREFIX, Progress
 from jobsdk.runtime import outcome
 from jobsdk.runtime.layout import Layout
 from jobsdk.status import State, Status
@@ -68,6 +68,15 @@ class LocalRun:
             return "failed", self.layout.failure.read_text(encoding="utf-8"), code or 1
         cause = "Its process died: it was killed, RAM ran out, or the machine was restarted."
         return "failed", cause, 1
+
+    def forget_ending(self) -> None:
+        """The root has only links to the user's folders, and they are not followed."""
+        shutil.rmtree(self.layout.root, ignore_errors=True)
+        for path in (self.pid_file, self._stop_request):
+            path.unlink(missing_ok=True)
+        if self.log.exists():
+            with self.log.open("a") as log:
+                log.write(f"\n{PROGRESS_PREFIX}start\n")
 
     def _is_alive(self) -> bool:
         with self.alive.open() as file:

@@ -33,11 +33,13 @@ def refuse_if_used(output: Path) -> None:
         raise InputError(
             f"output={output} holds results of {whose} ({', '.join(found)}). "
             "Set another output, or remove that folder yourself."
+            + f" If it was cut short, `jobsdk resume {run}` goes on."
+            * bool(run)
         )
 
 
 @contextmanager
-def claim(output: Path, run_id: str) -> Iterator[int]:
+def claim(output: Path, run_id: str, *, again: bool = False) -> Iterator[int]:
     """Lock the folder for a run. It stays locked while any process has the descriptor."""
     make_folder(output, "output")
     with (output / _OWNER).open("a") as file:
@@ -48,10 +50,12 @@ def claim(output: Path, run_id: str) -> Iterator[int]:
                 f"output={output} is in use by run {owner(output)}. Set another output, or stop "
                 "that run."
             ) from None
-        refuse_if_used(output)
-        if owner(output):  # a run that ended before it had a result
+        if not (again and owner(output) == run_id):
+            refuse_if_used(output)
+        if owner(output):  # a run that has ended
             (output / "usage.json").unlink(missing_ok=True)
-        file.truncate(0)
-        file.write(run_id)
-        file.flush()
+        if owner(output) != run_id:
+            file.truncate(0)
+            file.write(run_id)
+            file.flush()
         yield file.fileno()

@@ -34,15 +34,20 @@ def _require_training_libraries() -> None:
         )
 
 
-def start(facts: Facts, record: Record) -> None:
+def start(facts: Facts, record: Record, *, again: bool = False) -> None:
+    """`again` is for a run that has ended, and keeps its record, log and output."""
     engine = docker.find_engine() if facts.job.backend == "docker" else None
     if engine is None:
         _require_training_libraries()
     run = LocalRun(record)
     make_folder(record.folder, "JOBSDK_HOME")
     try:
-        with output.claim(run.output, record.id) as claim, run.alive.open("w") as alive:
+        with (
+            output.claim(run.output, record.id, again=again) as claim,
+            run.alive.open("w") as alive,
+        ):
             fcntl.flock(alive, fcntl.LOCK_EX)
+            run.forget_ending()
             orders = record.folder / "orders.json"
             orders.write_text(json.dumps(_lay_out(facts, run, engine)))
             record.publish()
@@ -63,7 +68,8 @@ def start(facts: Facts, record: Record) -> None:
                     check=True,
                 )
     except InputError:
-        record.discard()
+        if not again:
+            record.discard()
         raise
 
 

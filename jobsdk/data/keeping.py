@@ -63,7 +63,7 @@ def keep_store(order: Order, started: torchless.Call | None = None) -> Manifest 
         size = sum(source.size for source in everything(order.inputs))
         # In a process of its own, large data leaves no memory behind.
         fresh = order.workers > 1 or size > tasks.CHUNK_BYTES
-        with nullcontext(started) if started else torchless.helper(fresh=fresh) as call:
+        with nullcontext(started) if started else torchless.helper(order.job, fresh=fresh) as call:
             made: Manifest | None = call(write_store, order)
         if _versions(order) != before:
             raise InputError("The data changed while it was being prepared. Try again.")

@@ -30,7 +30,7 @@ def prepare(job: JobSource = None, /, **settings: Any) -> Manifest:
     if job.output is None:
         raise InputError("output is required: the folder to write the store to.")
     # Unless a small job can be done right here, the helper starts now and imports meanwhile.
-    with nullcontext() if "torch" in sys.modules else torchless.helper(fresh=True) as call:
+    with nullcontext() if "torch" in sys.modules else torchless.helper(job, fresh=True) as call:
         facts = gather(job, OWN_LOGIN, needs_weights=False)
         if not facts.census or facts.store:
             raise InputError(f"data={job.data} is a prepared store already.")

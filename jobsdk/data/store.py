@@ -60,8 +60,8 @@ class Store:
             return self._prefetcher.get(positions)
         return list(map(self.at, positions))
 
-    def at(self, position: int) -> Item:
-        """Like indexing, but it runs on through later epochs, each in a new order."""
+    def row_at(self, position: int) -> int:
+        """Positions run on through later epochs, each in a new order."""
         row = row_at(position, len(self), self._seed)
         if slots := self._slots:  # each source goes round at its own pace
             source = bisect_right(slots, row) - 1
@@ -70,6 +70,10 @@ class Store:
             )
             first, end = self._source_starts[source : source + 2]
             row = first + row_at(taken, end - first, self._seed + (1 + source << 32))
+        return row
+
+    def at(self, position: int) -> Item:
+        row = self.row_at(position)
         number = int(self._starts.searchsorted(row, "right")) - 1
         name, rows, documents, tokens = self._shards[number].item()
         return read_item(

@@ -26,8 +26,7 @@ _TIMING_DOUBT = 2
 # Bytes for the small files, with each rounded up to a block of the disk.
 _STORE_FILES = 20_000
 _MODEL_FILES = 26_000  # configs, and PEFT's model card
-_TRAINER_FILES = 36_000  # arguments, scheduler, state, manifest, metrics
-_RANDOM_STATE = 16_400  # of each process
+_TRAINER_FILES = 40_000  # arguments, scheduler, state, manifest, metrics
 _TENSOR_ENTRY = 130  # in a safetensors header
 _STATE_ENTRY = 830  # of one parameter in optimizer.pt
 _METRICS_LINE = 300
@@ -63,20 +62,16 @@ class Saves:
     metrics: int
 
 
-def saves(
-    job: Job, shapes: Shapes, tokenizer: int, ranks: int, schedule: Schedule, seconds: float
-) -> Saves:
+def saves(job: Job, shapes: Shapes, tokenizer: int, schedule: Schedule, seconds: float) -> Saves:
     """`seconds` is the longest that training is expected to take."""
     trained, full = trained_parameters(job, shapes), job.method == "full"
     tensors = shapes.tensors if full else 2 * shapes.adapted_matrices
     extras = tokenizer + _MODEL_FILES
     weights = 4 * trained + tensors * _TENSOR_ENTRY + extras
     lines = schedule.steps // schedule.logging_steps + 1
-    checkpoint = weights + _TRAINER_FILES + lines * (_HISTORY_ENTRY + _METRICS_LINE)
+    checkpoint = weights + _TRAINER_FILES + min(lines, 20) * _HISTORY_ENTRY + lines * _METRICS_LINE
     if not flag(job, "save_only_model", default=False):
-        checkpoint += (
-            optimiser_bytes(job) * trained + tensors * _STATE_ENTRY + ranks * _RANDOM_STATE
-        )
+        checkpoint += optimiser_bytes(job) * trained + tensors * _STATE_ENTRY
     whole = shapes.stored_bytes + shapes.tensors * _TENSOR_ENTRY + extras
     return Saves(
         checkpoint=checkpoint,
@@ -87,22 +82,30 @@ def saves(
     )
 
 
-def results(job: Job, saved: Saves, layout: Layout) -> list[Write]:
-    """What training and export write."""
-    limit = count(job, "save_total_limit")
+def checkpoint_limit(job: Job) -> int | None:
+    """How many are kept. None is all."""
     if "save_total_limit" not in job.trainer_args:
-        limit = KEPT_CHECKPOINTS
-    if limit and flag(job, "load_best_model_at_end", default=False):
-        limit = max(limit, 2)
+        return KEPT_CHECKPOINTS
+    limit = count(job, "save_total_limit")
+    return limit and max(limit, 1 + flag(job, "load_best_model_at_end", default=False))
+
+
+def results(job: Job, saved: Saves, layout: Layout, *, restores: bool) -> list[Write]:
+    """What training and export write."""
+    limit = checkpoint_limit(job)
     kept = min(saved.count, limit or saved.count)
-    # The trainer deletes the oldest only once the newest is written. An interruption in between
+    # The oldest is deleted only once the newest is written. An interruption in between
     # leaves that one on S3 too, and the restart brings them all back.
     beyond = saved.count > kept
     name = f"{kept} checkpoint{'s' * (kept != 1)}"
     checkpoints = [
         (name, kept, between("train")),
         ("the checkpoint being written", beyond, ("save",)),
-        ("a restored checkpoint", beyond and job.spot, between("fetch", "save")),
+        (
+            "a restored checkpoint",
+            beyond and restores and job.backend == "sagemaker",
+            between("fetch", "save"),
+        ),
     ]
     last = between("merge")
     return [

@@ -48,6 +48,8 @@ class Facts:
     """Whether the training job must prepare the data itself, if anyone is to."""
     disk_is_short: bool = False
     """Then a store on S3 is read by range, however small."""
+    steps_done: int = 0
+    """By the run that this one goes on from."""
     _counted: dict[int, Amounts] = field(default_factory=dict)
 
     @property
@@ -160,13 +162,13 @@ def job_file(job: Job) -> bytes:
 
 def gather(job: Job, access: HubAccess, *, needs_weights: bool = True) -> Facts:
     """On the client, from the places where the user keeps things."""
-    with torchless.helper() as call:
+    with torchless.helper(job) as call:
         inputs, source_code = find_inputs(job, token=access.token), None
         job = pinned(job, inputs)
         if job.script:
             source_dir = Path(job.source_dir) if job.source_dir else None
             source_code, script = code.find_script(job.script, source_dir)
-            job = job.replace(script=script, source_dir=source_code.folder)
+            job = job.replace(script=script) if source_dir else job
         model = find_model(job, access=access)
         if needs_weights and (model.missing_bytes or job.backend == "sagemaker"):
             model.check_access()

@@ -95,12 +95,12 @@ def _forecast(facts: Facts, job: Job, machine: Machine, layout: Layout, length: 
         data = replace(data, longest=max(data.longest, amounts["eval"].longest))
     found = fit(job, shapes, data, length, machine)
     schedule = make_schedule(job, found.rows if amounts else job.batch_size * 100)
-    training = found.step_seconds * schedule.steps
+    training = found.step_seconds * max(0, schedule.steps - facts.steps_done)
     # A tokenizer is saved as indented JSON, up to twice the size of the files that it came from.
     small_files = sum(facts.model.small_files.values())
     tokenizer = facts.census.tokenizer_bytes if facts.census else 2 * small_files
     longest = training.high if amounts else MAX_RUNTIME_SECONDS
-    saves = disk.saves(job, shapes, tokenizer, found.recipe.ranks, schedule, longest)
+    saves = disk.saves(job, shapes, tokenizer, schedule, longest)
 
     inputs = _inputs(facts, machine, layout)
     store = disk.store(amounts, facts.vocabulary, layout.stores, "scratch")
@@ -109,7 +109,15 @@ def _forecast(facts: Facts, job: Job, machine: Machine, layout: Layout, length: 
     elif facts.preparer == "nobody":
         store = replace(store, size=0)
     is_made_here = facts.preparer == "job"
-    writes = [*inputs, store, *disk.results(job, saves, layout)]
+    initial = disk.Write(
+        "random weights", saves.model * job.from_scratch, layout.initial_model, "scratch"
+    )
+    writes = [
+        *inputs,
+        initial,
+        store,
+        *disk.results(job, saves, layout, restores=job.spot or facts.steps_done > 0),
+    ]
 
     download, channels, packages = inputs
     seconds = {
@@ -127,7 +135,8 @@ def _forecast(facts: Facts, job: Job, machine: Machine, layout: Layout, length: 
                 facts.census, facts.data_bytes, facts.workers(machine.cpus, machine.ram)
             )
             * is_made_here,
-            "load": timing.PROCESS_START + timing.LOADING * facts.model.weight_bytes,
+            "load": timing.PROCESS_START
+            + timing.LOADING * (facts.model.weight_bytes or shapes.stored_bytes),
             "train": training,
             "evaluate": _evaluating(job, found, machine, amounts, schedule),
             "save": timing.WRITING * (saved * saves.checkpoint + Range(1, 1) * results),

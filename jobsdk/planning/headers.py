@@ -29,6 +29,8 @@ _HEADER = TypeAdapter(dict[str, _Entry])
 
 def read_shapes(model: ModelFiles) -> Shapes:
     config = Config(model.config)
+    if model.job.from_scratch:
+        return shapes.from_config_alone(config)
     # A quantised file's shapes are those of its packed bytes.
     if not config.quantised and all(name.endswith(".safetensors") for name in model.weights):
         read = Reader(model.source.folder if model.source else f"{model.folder}/", model.job.region)

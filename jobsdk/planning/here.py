@@ -24,6 +24,7 @@ def judge(facts: Facts, machine: Machine, layout: Layout) -> Verdict:
     # The ledger counts restored checkpoints and the store, which may be there by now.
     folders = {layout.checkpoints: layout.checkpoints} if layout.name else {}
     folders |= {layout.stores: Path(layout.store)} if layout.store else {}
+    folders |= {layout.initial_model: layout.initial_model} if layout.name else {}
     written = {place: size_of(folder) for place, folder in folders.items()}
 
     def check(job: Job) -> tuple[Forecast, list[disk.FileSystem], list[str]]:

@@ -11,6 +11,7 @@ from jobsdk.planning.recipe import Recipe, count, optimiser_bytes
 from jobsdk.planning.schedule import WORKER_BYTES
 from jobsdk.planning.shapes import NF4_BYTES
 
+MERGED_SHARD_BYTES = 10**9
 MARGIN = 1.04  # on working memory, for the small tensors that have no term here
 _TILE_TOKENS, _TILE_WORDS = 4096, 32768
 _LOADED = between("load", "save")
@@ -67,10 +68,12 @@ def ram(recipe: Recipe, data_tokens: int, preparers: int) -> list[Part]:
         parts.append(Part("slack", int(2 * _SLACK * working), phases=_TRAINING))
     sharded = recipe.setup.placement == "fsdp"
     if sharded and job.method != "qlora":
-        # Each process maps the files, and takes its share. Only a conversion makes a copy.
-        converted = not recipe.full and recipe.width != shapes.bytes_each
-        copy = recipe.width * shapes.parameters if converted else shapes.bytes_each * shapes.routed
-        parts.append(Part("the model, unsharded", int(processes * copy), phases=("load",)))
+        # Each process maps the files, and takes its share. Only fusing experts makes a copy.
+        copy = shapes.bytes_each * shapes.routed
+        parts.append(Part("experts, unsharded", int(processes * copy), phases=("load",)))
+    if job.from_scratch:
+        size = _WORKER_BYTES[False] + shapes.stored_bytes
+        parts.append(Part("random weights", int(size), phases=("fetch",)))
     if sharded and recipe.full:
         state = max(4, optimiser_bytes(job)) * recipe.trained
         parts.append(Part("the gathered checkpoint", state, phases=("save",)))
@@ -78,8 +81,16 @@ def ram(recipe: Recipe, data_tokens: int, preparers: int) -> list[Part]:
         parts.append(Part("the weights being saved", 4 * recipe.trained, phases=("save",)))
     if job.merge:
         largest = max(shapes.largest_matrix, shapes.routed // shapes.layers)
-        size = _WORKER_BYTES[False] + shapes.stored_bytes + 4 * recipe.trained + 12 * largest
-        parts.append(Part("the model being merged", int(size), phases=("merge",)))
+        size = (
+            _WORKER_BYTES[False]
+            + 2
+            * min(
+                shapes.stored_bytes, max(MERGED_SHARD_BYTES, 4 * shapes.vocabulary * shapes.hidden)
+            )
+            + 8 * recipe.trained
+            + 12 * largest
+        )
+        parts.append(Part("the part being merged", int(size), phases=("merge",)))
     return parts
 
 

@@ -111,7 +111,9 @@ class ModelFiles:
     def check_access(self) -> None:
         """A gated repository lists its files to anyone, so ask for a weight file's headers."""
         if self.commit:
-            url = hub.hf_hub_url(self.job.model, next(iter(self.weights)), revision=self.commit)
+            url = hub.hf_hub_url(
+                self.job.model, next(iter(self.weights), "config.json"), revision=self.commit
+            )
             with explain_hub_errors(self.job, self.access):
                 hub.get_hf_file_metadata(url, token=self.access.token)
 
@@ -154,7 +156,7 @@ def find_model(job: Job, channel: Path | None = None, access: HubAccess = OWN_LO
     if "config.json" not in sizes:
         adapter = " It is an adapter: name its base model." * ("adapter_config.json" in sizes)
         raise InputError(f"model={job.model} has no config.json.{adapter}")
-    index, weights = _choose_weights(job.model, folder, sizes)
+    index, weights = ([], {}) if job.from_scratch else _choose_weights(job.model, folder, sizes)
     patterns = (*_SMALL_FILES, *index, *["*.py"] * job.trust_remote_code)
     small = {
         name: size
@@ -200,7 +202,10 @@ def _choose_weights(
     """The index, if there is one, and the weight files of one format."""
     entry = next((name for name in _WEIGHTS if name in sizes), None)
     if entry is None:
-        raise InputError(f"model={model} has no weights: none of {', '.join(_WEIGHTS)}.")
+        raise InputError(
+            f"model={model} has no weights: none of {', '.join(_WEIGHTS)}. "
+            "To begin with random ones, set from_scratch=true."
+        )
     if not entry.endswith(".json"):
         return [], {entry: sizes[entry]}
     names = sorted(set(_read_object(folder / entry).get("weight_map", {}).values()))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jobsdk.job import Job
+from jobsdk.keys import TRUE
 from jobsdk.planning.shapes import Shapes
 
 Placement = Literal["single", "ddp", "fsdp", "spread"]
@@ -73,7 +74,7 @@ def optimiser_bytes(job: Job) -> int:
 def flag(job: Job, name: str, *, default: bool) -> bool:
     """A switch among `trainer_args`, read as the trainer's own check will read it."""
     value = job.trainer_args.get(name)
-    return default if value is None else str(value).lower() in ("true", "yes", "on", "t", "y", "1")
+    return default if value is None else str(value).lower() in TRUE
 
 
 def count(job: Job, name: str) -> int | None:

@@ -15,6 +15,18 @@ _HEAD = re.compile(r"(lm_head|embed_out|^output)\.weight$")
 _FUSED_QKV = re.compile(r"query_key_value|c_attn|qkv|W_pack", re.IGNORECASE)
 # transformers' defaults for these types, which their config files leave out.
 _TIED = {"bloom", "falcon", "gemma", "gemma2", "gpt2", "gpt_bigcode", "mpt", "opt"}
+_LEARNT_POSITIONS = {"gpt2", "gpt_bigcode", "gpt_neo", "opt"}
+_UNGATED = {
+    *_LEARNT_POSITIONS,
+    "bloom",
+    "codegen",
+    "falcon",
+    "gpt_neox",
+    "gptj",
+    "mpt",
+    "phi",
+    "starcoder2",
+}
 _NO_FUSED_ATTENTION = {"bloom", "codegen", "gpt_neo", "gpt_oss", "gptj", "mpt"}
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
@@ -193,6 +205,20 @@ def from_config(config: Config, names: Collection[str], file_bytes: int) -> Shap
     tensors = min(layouts, key=lambda tensors: abs(unexplained(tensors)))
     if (rest := unexplained(tensors)) > 0.05 * file_bytes:  # taken not to shrink in 4 bits
         tensors["unexplained"] = Tensor((int(rest // 2),), 2)
+    return from_tensors(config, tensors)
+
+
+def from_config_alone(config: Config) -> Shapes:
+    """With room for biases, which a config does not tell of, and for learnt positions."""
+    fields, gated = config.fields, config.kind not in _UNGATED
+    width = 2 if "16" in str(fields.get("dtype") or fields.get("torch_dtype")) else 4
+    tensors = _decoder(
+        config, width, fused=config.kind in _TIED - {"opt"}, gated=gated, head=not config.tied
+    )
+    positions = config.size("n_positions", "max_position_embeddings") * (
+        config.kind in _LEARNT_POSITIONS
+    )
+    tensors["positions"] = Tensor((positions + 12 * config.layers, config.hidden), width)
     return from_tensors(config, tensors)
 
 

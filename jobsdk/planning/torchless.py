@@ -18,21 +18,23 @@ from importlib.util import find_spec
 from typing import Any
 
 from jobsdk.errors import JobsdkError
+from jobsdk.job import Job
 
 Call = Callable[..., Any]
 """Takes a function and its arguments, and gives its result."""
 
 
 @contextmanager
-def helper(*, fresh: bool = False) -> Iterator[Call]:
+def helper(job: Job, *, fresh: bool = False) -> Iterator[Call]:
     """Good for one call. The process starts now, and imports meanwhile. A `fresh` one is wanted by
     work that forks, which is safe only before any library has started threads."""
-    if not fresh and ("torch" in sys.modules or not find_spec("torch")):
+    hides = not job.trust_remote_code  # a model's own code may import torch
+    if not fresh and ("torch" in sys.modules or not (hides and find_spec("torch"))):
         yield operator.call
         return
     alone = dict.fromkeys(("RAYON_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1") if fresh else {}
     with subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__, str(os.getpid())],
+        [sys.executable, "-P", "-m", __name__, str(os.getpid()), *["hide"] * hides],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=os.environ | alone | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
@@ -60,7 +62,8 @@ def _serve() -> None:
     answer = os.fdopen(os.dup(1), "wb")
     os.register_at_fork(after_in_child=answer.close)  # the parent reads until all have closed it
     os.dup2(2, 1)  # whatever a library prints is no part of the answer
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    if "hide" in sys.argv:
+        sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     from transformers import AutoTokenizer  # noqa: F401
 

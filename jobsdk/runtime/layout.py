@@ -86,6 +86,24 @@ class Layout:
         return self.scratch / "reports" / self.name
 
     @property
+    def worker_states(self) -> Path:
+        """Empty files, which can be made on a full disk."""
+        return self.scratch / "states" / self.name
+
+    @property
+    def rollbacks(self) -> Path:
+        return self.checkpoints / "rollbacks.json"
+
+    @property
+    def initial_model(self) -> Path:
+        return self.scratch / "initial" / self.name
+
+    @property
+    def reserve(self) -> Path:
+        """Room that is given up for `failure`, so that a full disk can say so."""
+        return self.root / "output" / ".reserve"
+
+    @property
     def adapter(self) -> Path:
         """With `merge`, the adapter is saved here first, so a failed merge loses no training."""
         return self.output_data / "adapter"

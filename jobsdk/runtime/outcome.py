@@ -1,6 +1,7 @@
 """How a job ends: its exit code, and on failure a cause that a person can act on."""
 
 import os
+import re
 import shutil
 import signal
 import sys
@@ -10,10 +11,11 @@ from contextlib import suppress
 from typing import NoReturn
 
 from jobsdk.errors import JobsdkError
-from jobsdk.remedies import with_remedy
+from jobsdk.remedies import FULL_DISK, with_remedy
 from jobsdk.runtime.layout import Layout
 
 STOPPED = 128 + signal.SIGTERM
+_RESERVE_BYTES = 2**14
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
@@ -36,6 +38,9 @@ def run_job(main: Callable[[Layout], None]) -> NoReturn:
     layout = Layout.from_environment()
     for stale in (layout.failure, layout.exit_code):
         stale.unlink(missing_ok=True)
+    with suppress(OSError):
+        layout.reserve.parent.mkdir(parents=True, exist_ok=True)
+        layout.reserve.write_bytes(bytes(_RESERVE_BYTES))
     try:
         for number in _STOP_SIGNALS:
             signal.signal(number, stop)
@@ -50,6 +55,7 @@ def run_job(main: Callable[[Layout], None]) -> NoReturn:
         code = record_failure(layout, error)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     shutil.rmtree(layout.staged_model, ignore_errors=True)
+    layout.reserve.unlink(missing_ok=True)
     _write_exit_code(layout, code)
     sys.stdout.flush()
     os._exit(code)  # a download's threads would keep a stopped job alive
@@ -61,7 +67,16 @@ def record_failure(layout: Layout, error: Exception) -> int:
         cause, code = str(error), error.exit_code
     else:
         cause, code = with_remedy(f"{type(error).__name__}: {error}"), 1
+    if re.search(FULL_DISK, str(error)):
+        with suppress(OSError, ImportError):
+            from jobsdk.runtime.space import what_holds
+
+            fullest = min(
+                layout.checkpoints, layout.scratch, key=lambda p: shutil.disk_usage(p).free
+            )
+            cause += f" {what_holds(fullest)} `jobsdk resume` goes on from the last checkpoint."
     with suppress(OSError):
+        layout.reserve.unlink(missing_ok=True)
         layout.failure.parent.mkdir(parents=True, exist_ok=True)
         with layout.failure.open("x", encoding="utf-8", errors="backslashreplace") as file:
             file.write(cause)

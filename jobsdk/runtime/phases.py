@@ -1,10 +1,13 @@
 """The phases of a job. Only `train` has a process group, so no rank waits on the others."""
 
 import os
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 
+from jobsdk import publishing
 from jobsdk.data import report
 from jobsdk.data.folder import Folder
 from jobsdk.data.inputs import find_inputs, store_among
@@ -21,11 +24,11 @@ from jobsdk.planning.machine import Machine, this_machine
 from jobsdk.planning.model import find_model
 from jobsdk.planning.recipe import Setup
 from jobsdk.progress import Meter, Progress, note
-from jobsdk.runtime import container, packages, restore, script, tokens
+from jobsdk.runtime import checkpoints, container, packages, script, space, tokens
 from jobsdk.runtime.hosts import Hosts
 from jobsdk.runtime.layout import KEPT_STORES, Layout
 from jobsdk.runtime.usage import Recorder
-from jobsdk.runtime.workers import read_job, run_workers
+from jobsdk.runtime.workers import Ending, read_job, run_workers
 from jobsdk.training import hardware
 
 
@@ -67,6 +70,8 @@ def preflight(layout: Layout) -> Work:
     found = _require_fit(facts, machine, layout)
     check_data(facts, found)
     model.download(model.small_files)
+    if job.hub_model_id:
+        publishing.check_repository(job, model.access)
     if not job.script:
         facts, given = facts.at_length(found.max_length), store_among(facts.inputs)
         layout = replace(layout, store=given.folder if given else str(layout.stores / facts.recipe))
@@ -97,6 +102,10 @@ def fetch(work: Work) -> None:
     Progress(phase="fetch").report()
     model = work.facts.model
     model.download(model.weights, Meter("fetch", model.missing_bytes).advance)
+    if work.job.from_scratch:
+        run_workers(
+            "jobsdk.training.initial", work.job, work.layout, model.folder, Hosts(), Setup()
+        )
 
 
 def prepare(work: Work) -> None:
@@ -105,7 +114,6 @@ def prepare(work: Work) -> None:
     manifest = work.facts.store or _make_store(work, folder)
     for line in report.describe(manifest):
         note(line)
-    restore.restore(work.layout, manifest.fingerprint, first_host=work.hosts.rank == 0)
 
 
 def _make_store(work: Work, folder: Folder) -> Manifest:
@@ -134,10 +142,14 @@ def train(work: Work) -> None:
     manifest = Manifest.of(Folder(work.layout.store, work.job.region))
     facts = replace(work.facts, missing_bytes=0, store=manifest)
     setup = _require_fit(facts, work.machine, work.layout).fit.recipe.setup
-    Progress(phase="load").report()
-    run_workers(
-        "jobsdk.training.train", work.job, work.layout, facts.model.folder, work.hosts, setup
-    )
+    folder = work.layout.initial_model if work.job.from_scratch else facts.model.folder
+    hosts, ending = work.hosts, Ending.AGAIN
+    while ending is Ending.AGAIN:
+        Progress(phase="load").report()
+        if not hosts.rank:  # the others' deletions would reach S3 too
+            checkpoints.restore(work.layout, work.job, manifest.fingerprint)
+        ending = run_workers("jobsdk.training.train", work.job, work.layout, folder, hosts, setup)
+        hosts = replace(hosts, port=hosts.port + 1)  # the last meeting may not have closed yet
 
 
 def export(work: Work) -> None:
@@ -145,12 +157,20 @@ def export(work: Work) -> None:
         return
     Progress(phase="export").report()
     if work.job.merge:
-        folder = work.facts.model.folder
+        folder, layout = work.facts.model.folder, work.layout
+        older = (
+            partial(checkpoints.remove, layout, [s]) for s in checkpoints.steps_in(layout)[:0:-1]
+        )
+        space.make_room(layout.model, work.facts.shapes.stored_bytes, "the merged model", older)
         run_workers("jobsdk.training.merge", work.job, work.layout, folder, Hosts(), Setup())
     # The config goes last: until it is there, no library takes the folder for a model.
     files = work.layout.staged_model.iterdir()
     for file in sorted(files, key=lambda f: f.name in ("config.json", "adapter_config.json")):
+        shutil.rmtree(work.layout.model / file.name, ignore_errors=True)  # of an earlier try
         file.replace(work.layout.model / file.name)
+    work.layout.staged_model.rmdir()
+    if work.job.hub_model_id:
+        note(f"The model is at {publishing.push(work.job, work.layout.model)}.")
 
 
 def run_script(work: Work) -> None:

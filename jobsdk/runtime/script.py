@@ -31,8 +31,9 @@ def run(job: Job, layout: Layout, model: Path, hosts: Hosts, gpus: int) -> None:
             packages.install(packages.resolve("-r", "requirements.txt"), own_packages)
     prepend(environment, "PYTHONPATH", folder, own_packages)
     arguments = [word for key, value in job.hyperparameters.items() for word in (f"--{key}", value)]
+    name = str(job.script) if job.source_dir else os.path.basename(str(job.script))
     child = subprocess.Popen(
-        [*hosts.python(job.processes or 1), str(folder / str(job.script)), *arguments],
+        [*hosts.python(job.processes or 1), str(folder / name), *arguments],
         cwd=folder,
         env=environment,
         stdin=subprocess.DEVNULL,
@@ -57,7 +58,7 @@ def run(job: Job, layout: Layout, model: Path, hosts: Hosts, gpus: int) -> None:
     finally:
         reader.join(timeout=5)  # a process that the script left behind may hold the pipe
     if code:
-        raise JobsdkError(" ".join([f"{job.script} {describe_exit(code)}", *errors]))
+        raise JobsdkError(" ".join([f"{name} {describe_exit(code)}", *errors]))
 
 
 def _variables(job: Job, layout: Layout, model: Path, hosts: Hosts, gpus: int) -> dict[str, str]:

@@ -110,6 +110,7 @@ class Recorder:
         at_end = sum(map(size_of, (layout.checkpoints, layout.model, layout.adapter)))
         store = size_of(Path(layout.store)) if found.store_bytes and layout.store else 0
         disk = self._missing - self._model.missing_bytes + store + max(saving, at_end)
+        disk += size_of(layout.initial_model)
 
         def seconds(phases: tuple[str, ...], actual: float) -> Seconds:
             expected = sum((found.seconds.get(phase, Range()) for phase in phases), Range())

@@ -3,6 +3,8 @@
 import json
 import multiprocessing.util
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,8 +12,8 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict
+from enum import StrEnum, auto
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +27,30 @@ from jobsdk.runtime.hosts import Hosts
 from jobsdk.runtime.layout import Layout
 
 _LEADER = "JOBSDK_LEADER_PID"
+_PEER_IS_GONE = re.compile(
+    r"(closed|reset) by (remote )?peer|Broken pipe|remote process exited|ncclRemoteError"
+)
+_PEER_SECONDS = 15
 
 
 def read_job(layout: Layout) -> Job:
     return Job(**json.loads(layout.job.read_bytes()))
 
 
+class Ending(StrEnum):
+    """Workers leave it in a file, since torchrun would take any exit code but 0 for a failure."""
+
+    DONE = auto()
+    STOPPED = auto()
+    AGAIN = auto()
+
+
 def run_workers(
     module: str, job: Job, layout: Layout, model: Path, hosts: Hosts, setup: Setup
-) -> None:
+) -> Ending:
     """Run `module` to its end in each of the processes."""
+    shutil.rmtree(layout.worker_states, ignore_errors=True)
+    layout.worker_states.mkdir(parents=True)
     environment = hosts.variables() | dict(os.environ) | layout.variables()
     environment |= {_LEADER: str(os.getpid()), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if not job.trust_remote_code:
@@ -48,10 +64,13 @@ def run_workers(
     code = wait_for(subprocess.Popen(command, env=environment))
     if code and layout.failure.exists():
         raise outcome.WorkerFailed
-    if code in (outcome.STOPPED, -signal.SIGTERM):
+    if code == -signal.SIGTERM or (layout.worker_states / Ending.STOPPED).exists():
         raise outcome.Stopped
+    if code and (ranks := _lost_ranks(layout)) and setup.processes * len(hosts.names) > 1:
+        raise _lost(ranks[0])
     if code:
         raise JobsdkError(f"The training process {describe_exit(code)}")
+    return Ending.AGAIN if (layout.worker_states / Ending.AGAIN).exists() else Ending.DONE
 
 
 def wait_for(child: "subprocess.Popen[Any]") -> int:
@@ -70,20 +89,27 @@ def describe_exit(code: int) -> str:
     return f"was killed by signal {-code}." if code < 0 else f"exited with code {code}."
 
 
-def be_worker(main: Callable[[Job, Layout, Path, Setup], None]) -> None:
+def be_worker(main: Callable[[Job, Layout, Path, Setup], Ending | None]) -> None:
     """The other side of `run_workers`."""
-    leader = psutil.Process(int(os.environ[_LEADER]))
-    threading.Thread(target=_end_with, args=[leader], daemon=True).start()
-    _keep_socket_paths_short()
     layout = Layout.from_environment()
+    own = layout.worker_states / f"{os.environ.get('RANK', 0)}.{os.getpid()}"
+    own.touch()
+    leader = psutil.Process(int(os.environ[_LEADER]))
+    threading.Thread(target=_watch, args=[leader, layout], daemon=True).start()
+    _keep_socket_paths_short()
     try:
         decided = json.loads(sys.argv[1])
         job = read_job(layout).replace(revision=decided["revision"])
-        main(job, layout, Path(decided["model"]), Setup(**decided["setup"]))
-    except outcome.Stopped:
-        sys.exit(outcome.STOPPED)
+        ending = main(job, layout, Path(decided["model"]), Setup(**decided["setup"]))
+        (layout.worker_states / (ending or Ending.DONE)).touch()
+        code = 0
     except Exception as error:
-        sys.exit(outcome.record_failure(layout, error))
+        if _PEER_IS_GONE.search(str(error)) and "RANK" in os.environ:
+            time.sleep(_PEER_SECONDS)  # so that the rank at fault, or its host, speaks first
+        code = outcome.record_failure(layout, error)
+    own.unlink()
+    if code:
+        os._exit(code)  # a process group's end would wait for the others
 
 
 def _keep_socket_paths_short() -> None:
@@ -95,10 +121,33 @@ def _keep_socket_paths_short() -> None:
         tempfile.tempdir = chosen
 
 
-def _end_with(leader: psutil.Process) -> None:
-    """A worker must not hold a GPU for a job that is gone. torchrun gives each a process group
-    of its own, so killing the job's group does not reach them."""
-    with suppress(psutil.Error):
-        while leader.is_running() and leader.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.2)
+def _watch(leader: psutil.Process, layout: Layout) -> None:
+    """A worker must not hold a GPU for a job that is gone, nor wait in a collective for a rank that
+    is. torchrun gives each a process group of its own, and a long time to save."""
+    while _is_alive(leader.pid) and not outcome.read_exit_code(layout):
+        if ranks := _lost_ranks(layout):
+            outcome.record_failure(layout, _lost(ranks[0]))
+            break
+        time.sleep(0.2)
     os._exit(1)
+
+
+def _lost_ranks(layout: Layout) -> list[str]:
+    """Those of this host that ended without a word."""
+    marks = layout.worker_states.glob("*.*")
+    return sorted(
+        mark.stem for mark in marks if not _is_alive(int(mark.suffix[1:])) and mark.exists()
+    )
+
+
+def _lost(rank: str) -> JobsdkError:
+    return JobsdkError(
+        f"Rank {rank} was killed or crashed. That usually means that the machine ran out of RAM."
+    )
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False

@@ -1,5 +1,6 @@
 """A job as TRL's `SFTConfig`."""
 
+import math
 from dataclasses import fields
 from typing import Any
 
@@ -9,10 +10,11 @@ from trl import SFTConfig
 
 from jobsdk.errors import InputError, did_you_mean
 from jobsdk.job import Job
-from jobsdk.planning.disk import KEPT_CHECKPOINTS
 from jobsdk.planning.schedule import Schedule
 from jobsdk.runtime.layout import Layout
 from jobsdk.training import hardware
+
+_PRETRAINING = {"adam_beta2": 0.95, "weight_decay": 0.1}
 
 
 def typed_trainer_args(job: Job) -> dict[str, Any]:
@@ -46,13 +48,12 @@ def make_config(job: Job, schedule: Schedule, layout: Layout, *, evaluate: bool)
     """The micro-batch is settled afterwards, on the real device."""
     on_gpu = hardware.count_gpus() > 0
     default_rate = 2e-5 if job.method == "full" else 2e-4
-    defaults = {
+    defaults: dict[str, Any] = {
         "use_cpu": not on_gpu,
         "bf16": compute_dtype(job) == torch.bfloat16,
         "eval_strategy": "steps" if evaluate else "no",
         "eval_steps": schedule.eval_steps,
         "warmup_steps": schedule.steps * 3 // 100,
-        "save_total_limit": KEPT_CHECKPOINTS,
         "disable_tqdm": True,
         "run_name": layout.name,
         "dataloader_pin_memory": on_gpu,
@@ -60,6 +61,14 @@ def make_config(job: Job, schedule: Schedule, layout: Layout, *, evaluate: bool)
         "pad_to_multiple_of": "auto" if on_gpu else None,
         "ddp_find_unused_parameters": False,
     }
+    if job.from_scratch:
+        default_rate = 3e-4
+        defaults |= _PRETRAINING | {"warmup_steps": min(2000, math.ceil(schedule.steps / 10))}
+        if "lr_scheduler_type" not in job.trainer_args:
+            defaults |= {
+                "lr_scheduler_type": "cosine_with_min_lr",
+                "lr_scheduler_kwargs": {"min_lr_rate": 0.1},
+            }
     decided = {
         "output_dir": str(layout.checkpoints),
         "max_steps": schedule.steps,
@@ -67,6 +76,7 @@ def make_config(job: Job, schedule: Schedule, layout: Layout, *, evaluate: bool)
         "seed": job.seed,
         "logging_steps": schedule.logging_steps,
         "logging_nan_inf_filter": False,
+        "save_total_limit": None,  # the trainer would delete one before the next is known whole
         "max_length": None,
         "train_sampling_strategy": "sequential",  # the store's order is already shuffled
         "dataset_kwargs": {"skip_prepare_dataset": True},

@@ -38,7 +38,9 @@ def load_model(
     if setup.placement == "spread":
         device_map = _spread(job, folder, devices, setup.layers)
     # Trained weights are in fp32: a small update is lost in the rounding of bf16.
-    full_dtype = "auto" if sharded else torch.float32
+    loaded: Any = torch.float32 if job.method == "full" else dtype
+    if sharded and job.method != "qlora":
+        loaded = "auto"  # a cast now would make each rank a copy of the whole
     quantise = {}
     if job.method == "qlora":
         quantise["quantization_config"] = BitsAndBytesConfig(
@@ -51,7 +53,7 @@ def load_model(
     with _quantisable_falcon():
         model, report = AutoModelForCausalLM.from_pretrained(
             folder,
-            dtype=full_dtype if job.method == "full" else dtype,
+            dtype=loaded,
             device_map=device_map,
             trust_remote_code=job.trust_remote_code,
             output_loading_info=True,

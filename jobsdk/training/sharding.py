@@ -24,17 +24,22 @@ def shard(model: PreTrainedModel, job: Job, dtype: torch.dtype, device: torch.de
     """Layer by layer, so that neither the host nor the GPU has to hold the whole in fp32."""
     mesh = init_device_mesh(device.type, (distributed.get_world_size(),))
     layers, full = layers_of(model)[1], job.method == "full"
-    in_layers = set(layers.parameters())
-    whole = {p for p in model.parameters() if not full and (p.requires_grad or p not in in_layers)}
+    in_layers = set(map(id, layers.parameters()))
+    whole = {
+        p for p in model.parameters() if not full and (p.requires_grad or id(p) not in in_layers)
+    }
+    frozen = {p for p in model.parameters() if job.method == "lora" and not p.requires_grad}
     for tensor in (*whole, *model.buffers()):
+        tensor.data = tensor.data.to(dtype) if tensor in frozen else tensor.data
         tensor.data = tensor.data.to(device)
     # A cast would ruin 4-bit weights, which pass for floats. Frozen ones need none.
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     options = {"mp_policy": policy} if full else {"ignored_params": whole}
     for module in (*layers, model):
-        for parameter in module.parameters() if full else ():
-            if not isinstance(parameter, DTensor):
-                parameter.data = parameter.data.float()
+        for parameter in module.parameters():
+            if (full or parameter in frozen) and not isinstance(parameter, DTensor):
+                parameter.data = parameter.data.to(torch.float32 if full else dtype)
+            frozen.discard(parameter)  # which would keep the whole of it alive
         fully_shard(module, mesh=mesh, **options)
 
 

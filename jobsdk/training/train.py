@@ -1,5 +1,6 @@
 """One rank of training, from the store to a saved model."""
 
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
@@ -11,47 +12,65 @@ from jobsdk.data.encoding import load_tokenizer
 from jobsdk.data.folder import Folder
 from jobsdk.data.manifest import Manifest
 from jobsdk.data.store import Store
-from jobsdk.errors import JobsdkError
+from jobsdk.errors import InputError, JobsdkError
 from jobsdk.job import Job
 from jobsdk.planning.recipe import Setup, count
 from jobsdk.planning.schedule import make_schedule, worth_packing
 from jobsdk.progress import note
-from jobsdk.runtime import deadline, restore
+from jobsdk.runtime import checkpoints, deadline
+from jobsdk.runtime.checkpoints import CheckpointManifest, RunState
 from jobsdk.runtime.layout import Layout
-from jobsdk.runtime.outcome import Stopped
 from jobsdk.runtime.usage import report_worker
-from jobsdk.runtime.workers import be_worker
+from jobsdk.runtime.workers import Ending, be_worker
 from jobsdk.training import hardware
 from jobsdk.training.arguments import compute_dtype, make_config
-from jobsdk.training.checkpoints import Checkpoints
 from jobsdk.training.isolation import keeps_documents_apart
 from jobsdk.training.loading import add_adapters, load_model
 from jobsdk.training.probe import settle_micro_batch
-from jobsdk.training.reporting import Reporting
+from jobsdk.training.reporting import Reporting, last_line
+from jobsdk.training.saving import Saver, from_first_rank, on_every_host
 from jobsdk.training.sharding import ShardedTrainer, shard
-from jobsdk.training.trainer import StoreTrainer
+from jobsdk.training.supervisor import Supervisor, WentBack
+from jobsdk.training.trainer import EvaluationCutShort, StoreTrainer
 
 _TIMEOUT_SECONDS = 1800  # the trainer's own
 
 
-def train(job: Job, layout: Layout, folder: Path, setup: Setup) -> None:
-    trainer, checkpoints = build_trainer(job, layout, folder, setup)
+@dataclass(frozen=True)
+class Training:
+    trainer: StoreTrainer
+    supervisor: Supervisor
+    saver: Saver
+    checkpoint: str | None
+    """To go on from."""
+
+
+def train(job: Job, layout: Layout, folder: Path, setup: Setup) -> Ending:
+    work = build_trainer(job, layout, folder, setup)
+    trainer, ending = work.trainer, Ending.DONE
     try:
-        trainer.train(resume_from_checkpoint=restore.newest_checkpoint(layout))
+        trainer.train(resume_from_checkpoint=work.checkpoint)
+    except WentBack:
+        ending = Ending.AGAIN
+    except EvaluationCutShort:  # that which a checkpoint still owed
+        pass
     finally:
-        report_worker(layout, gpu=hardware.peak_gpu_bytes(), checkpoints=checkpoints.peak_bytes)
-    if checkpoints.out_of_time:
-        trainer.accelerator.wait_for_everyone()  # the first rank to fail ends the others
+        report_worker(layout, gpu=hardware.peak_gpu_bytes(), checkpoints=work.saver.peak_bytes)
+    trainer.accelerator.wait_for_everyone()
+    if work.supervisor.out_of_time:
         raise JobsdkError(deadline.REACHED)
-    if checkpoints.stopped:
-        raise Stopped
-    _save(trainer, job, folder, layout.adapter if job.merge else layout.staged_model)
+    if work.supervisor.stopped:
+        ending = Ending.STOPPED
+    if ending is Ending.DONE:
+        best = trainer.state.best_global_step if trainer.args.load_best_model_at_end else None
+        if from_first_rank(best in checkpoints.steps_in(layout)):
+            trainer.load_best(on_every_host(trainer, layout, best or 0))
+        _save(work, job, folder, layout.adapter if job.merge else layout.staged_model)
     trainer.accelerator.end_training()
+    return ending
 
 
-def build_trainer(
-    job: Job, layout: Layout, folder: Path, setup: Setup
-) -> tuple[StoreTrainer, Checkpoints]:
+def build_trainer(job: Job, layout: Layout, folder: Path, setup: Setup) -> Training:
     dtype, devices = compute_dtype(job), hardware.devices(len(setup.layers))
     device, sharded = devices[0], setup.placement == "fsdp"
     if device.type == "cuda":
@@ -77,16 +96,42 @@ def build_trainer(
     longest = max(split.longest_document for split in rows.manifest.splits.values())
     full_row = min(rows.manifest.max_length, rows.split.tokens)
     settle_micro_batch(trainer, job, setup, max(longest, full_row * packed))
-    checkpoints = Checkpoints(trainer, job, rows, layout)
-    trainer.add_callback(checkpoints)  # first, since Reporting follows what it decides
-    trainer.add_callback(Reporting(trainer, layout.metrics, len(rows) / job.batch_size))
+    start, rollbacks = from_first_rank(
+        trainer.is_world_process_zero() and checkpoints.starting_point(layout)
+    )
+    run = _state_at(start, layout, packed=packed, steps=schedule.steps) if start else RunState()
+    run.rollbacks = rollbacks
+    trainer.train_dataset.skip(rollbacks)
+    supervisor = Supervisor(trainer, job, layout, run)
+    saver = Saver(trainer, job, layout, run, start.step if start else 0)
+    trainer.save_with = saver.save
+    trainer.add_callback(supervisor)  # first, since Reporting follows what it decides
+    trainer.add_callback(Reporting(run, layout.metrics, len(rows) / job.batch_size))
     note(
         f"{schedule.steps:,} steps of {job.batch_size} {'packed' if packed else 'unpacked'} rows "
         f"({schedule.steps * job.batch_size / len(rows):.2f} epochs), on {device.type} in "
         f"{str(dtype).removeprefix('torch.')}: placement {setup.placement}, micro-batch "
         f"{config.per_device_train_batch_size}."
     )
-    return trainer, checkpoints
+    return Training(
+        trainer, supervisor, saver, start and on_every_host(trainer, layout, start.step)
+    )
+
+
+def _state_at(start: CheckpointManifest, layout: Layout, *, packed: bool, steps: int) -> RunState:
+    name = f"checkpoint-{start.step}"
+    if start.step > steps:
+        raise InputError(f"{name} is past the job's {steps} steps. Raise max_steps or epochs.")
+    if start.packed != packed:
+        raise InputError(f"{name} was trained with packing={start.packed}. Set that.")
+    if "optimizer.pt" not in start.files:
+        note(f"{name} has no optimiser state, so the run will differ from an unbroken one.")
+    if start.state:
+        return start.state
+    line = last_line(layout.metrics) if layout.metrics.exists() else {}  # as release 0.1 kept it
+    return RunState(
+        tokens=int(line.get("tokens", 0)), seconds=line.get("seconds", 0), logged_step=start.step
+    )
 
 
 def _should_pack(job: Job, model: PreTrainedModel, packed_rows: int) -> bool:
@@ -112,13 +157,15 @@ def _adopt_format(
         model.generation_config.eos_token_id = [*stops, manifest.stop_token_id]
 
 
-def _save(trainer: StoreTrainer, job: Job, base: Path, destination: Path) -> None:
+def _save(work: Training, job: Job, base: Path, destination: Path) -> None:
+    trainer = work.trainer
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     stored = AutoConfig.from_pretrained(base, trust_remote_code=job.trust_remote_code)
     dtype = stored.dtype or torch.float32
     gathered = trainer.whole_weights(dtype)
     if not trainer.is_world_process_zero():
         return
+    work.saver.make_room(destination.parent, dtype.itemsize if trainer.full else 4, "the result")
     if job.method == "full":
         if not gathered:
             model.to(dtype)

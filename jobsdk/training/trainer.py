@@ -1,38 +1,30 @@
 """TRL's `SFTTrainer`, fed from a store."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import EvalPrediction, PreTrainedModel, PreTrainedTokenizerBase, PrinterCallback
+from transformers import (
+    EvalPrediction,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    PrinterCallback,
+    TrainerControl,
+)
 from trl import SFTConfig, SFTTrainer
 
 from jobsdk.data.store import Store
 from jobsdk.job import Job
+from jobsdk.training.rows import Rows
+
+_KEPT_HISTORY = 20
 
 
-class Rows(torch.utils.data.Dataset[Mapping[str, Any]]):
-    """The first `length` positions of a store. With the order here and not in a sampler, a step
-    sees the same rows on any number of processes."""
-
-    def __init__(self, store: Store, length: int) -> None:
-        self._store = store
-        self._length = length
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __getitem__(self, position: int) -> Mapping[str, Any]:
-        return self.__getitems__([position])[0]
-
-    def __getitems__(self, positions: list[int]) -> list[Mapping[str, Any]]:
-        items = self._store.take(positions)
-        if self._store.packed:
-            return list(items)
-        # Without boundaries the collator makes an attention mask, which every model obeys.
-        return [{"input_ids": item["input_ids"], "labels": item["labels"]} for item in items]
+class EvaluationCutShort(Exception):
+    """Raised by a callback, on every rank at the same batch."""
 
 
 class StoreTrainer(SFTTrainer):
@@ -55,7 +47,7 @@ class StoreTrainer(SFTTrainer):
             eval_dataset=placeholder if evaluation else None,
             compute_metrics=_loss_per_token,
         )
-        self.train_dataset = Rows(train, config.max_steps * job.batch_size)
+        self.train_dataset = Rows(train, config.max_steps, job.batch_size)
         self.eval_dataset = Rows(evaluation, len(evaluation)) if evaluation else None
         self.packed, self.full = train.packed, job.method == "full"
         self._own_eval_batch = "per_device_eval_batch_size" in job.trainer_args
@@ -67,8 +59,9 @@ class StoreTrainer(SFTTrainer):
         # TRL computes the loss itself, so it can weigh every token of a step alike on any model.
         self.model_accepts_loss_kwargs = True
         self.data_collator: Any = _Counting(self.data_collator)
-        self.tokens_seen = 0
-        """Tokens that this process has trained on, without padding."""
+        self._step_tokens, self._step_loss = 0, 0.0
+        self.rate_factor = 1.0
+        self.save_with: Callable[[Callable[[], None]], None] = lambda write: write()
 
     def set_micro_batch(self, rows: int, accumulation: int) -> None:
         self._train_batch_size = self.args.per_device_train_batch_size = rows
@@ -100,7 +93,54 @@ class StoreTrainer(SFTTrainer):
         self._set_weights({name: value.detach() for name, value in stored.named_parameters()})
 
     def _load_best_model(self) -> None:
-        self._load_from_checkpoint(self.state.best_model_checkpoint)
+        """Left to `load_best`, since `Trainer` calls this only on hosts that have the folder."""
+
+    def load_best(self, folder: str) -> None:
+        self._load_from_checkpoint(folder)
+
+    def _init_training_state(self, max_steps: int, *args: Any) -> Any:
+        """A checkpoint's state would bring back its own intervals, and the last stop."""
+        found = super()._init_training_state(max_steps, *args)
+        self.state.compute_steps(self.args, max_steps)
+        self.control = TrainerControl()
+        return found
+
+    def get_resumed_dataloader(self, dataloader: Any, _: int) -> Any:
+        self.train_dataset.first_step = self.state.global_step
+        return dataloader
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        # With all of its history, the state would take longer to save and load at every step.
+        history = self.state.log_history
+        self.state.log_history = history[-_KEPT_HISTORY:]
+        self.save_with(partial(super()._save_checkpoint, model, trial))
+        self.state.log_history = history
+
+    def _save_rng_state(self, _: str) -> None:
+        """Each step is seeded."""
+
+    def _load_rng_state(self, _: str) -> None:
+        """Each step is seeded."""
+
+    def _get_learning_rate(self) -> float:
+        return float(super()._get_learning_rate() * self.rate_factor)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super()._maybe_log_save_evaluate(*args, **kwargs)
+        except EvaluationCutShort:
+            self.control.should_evaluate = False
+            super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def training_step(self, *args: Any) -> torch.Tensor:
+        loss: torch.Tensor = super().training_step(*args)
+        self._step_loss += loss  # type: ignore[assignment]
+        return loss
+
+    def take_step_totals(self) -> tuple[Any, int]:
+        """This process's loss and tokens, without padding, since it was last asked."""
+        totals, self._step_loss, self._step_tokens = (self._step_loss, self._step_tokens), 0.0, 0
+        return totals
 
     def _set_weights(self, stored: dict[str, torch.Tensor]) -> None:
         for name, parameter in self.model.named_parameters():
@@ -108,7 +148,7 @@ class StoreTrainer(SFTTrainer):
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, trained_tokens = super().get_batch_samples(*args, **kwargs)
-        self.tokens_seen += sum(batch.pop("tokens") for batch in batches)
+        self._step_tokens += sum(batch.pop("tokens") for batch in batches)
         return batches, trained_tokens
 
     def prediction_step(

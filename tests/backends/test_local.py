@@ -44,7 +44,8 @@ def test_every_command_on_one_run(job):
     assert cli_json("list") == [status] == [cli_json("stop", run)]
     assert str(output) in cli("list").stdout
     assert cli("logs", run).stdout == cli("logs", "-f", run).stdout == cli_json("logs", run)["log"]
-    assert cli("logs", "--tail", 1, run).stdout == "[jobsdk] phase=export\n"
+    assert cli("logs", "--tail", 2, run).stdout.startswith("[jobsdk] phase=export\n")
+    assert "is completed, so there is nothing to resume" in cli("resume", run).stderr
     assert cli("download", run).stdout == f"{output.absolute() / 'model'}\n"
     assert cli_json("download", run, "copy")["path"] == str(Path("copy").absolute())
     assert sorted(os.listdir("copy")) == sorted(os.listdir(output / "model"))
@@ -104,11 +105,19 @@ def test_ctrl_c_leaves_the_run_going_and_stop_saves_it(job):
 
 
 def test_two_processes_stop_at_one_step(job):
-    run = jobsdk.launch(**job, **ENDLESS, processes=2, environment={"CUDA_VISIBLE_DEVICES": ""})
+    run = jobsdk.launch(
+        **job,
+        **ENDLESS,
+        processes=2,
+        environment={"CUDA_VISIBLE_DEVICES": ""},
+        trainer_args={"dataloader_num_workers": 1},
+    )
     training(run)
     stopped = run.stop()
     assert stopped.state == "stopped"
-    assert len(list(output_of(run).glob(f"checkpoints/checkpoint-{stopped.step}/rng_state_*"))) == 2
+    assert list(
+        output_of(run).glob(f"checkpoints/checkpoint-{stopped.step}/jobsdk-checkpoint.json")
+    )
 
 
 def test_a_run_can_be_stopped_at_once_and_holds_its_output_until_then(job):
@@ -138,6 +147,15 @@ def test_a_killed_worker_points_at_ram(job):
         run.wait()
 
 
+def test_a_dead_rank_ends_the_job_at_once_and_is_named(job):
+    run = jobsdk.launch(**job, **ENDLESS, processes=2, environment={"CUDA_VISIBLE_DEVICES": ""})
+    family = psutil.Process(training(run).pid).children(recursive=True)
+    next(member for member in family if member.environ().get("RANK") == "1").kill()
+    with pytest.raises(RunFailed) as failure:
+        run.wait(timeout=10)
+    assert failure.value.cause.startswith("Rank 1 was killed")
+
+
 def test_a_disk_that_fills_during_the_run_is_named(job, tmp_path):
     program = """
 import jobsdk, sys, time, contextlib
@@ -154,13 +172,14 @@ print(run.status().cause)
     command = [*small_disk(tmp_path / "disk", "8m"), sys.executable, "-c", program, "job.yaml"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.stdout.startswith("The disk is full"), done
+    assert f"{tmp_path}/disk/filler " in done.stdout
 
 
 def test_a_bad_row_deep_in_the_file_is_exit_2_and_frees_the_output(job):
-    tiny.write_jsonl(job["data"], [*tiny.chats(200), tiny.chat("no answer")])
+    tiny.write_jsonl(job["data"], [*tiny.chats(50_000), tiny.chat("no answer")])
     done = cli("submit", "--json", **job, output="out")
     assert done.returncode == 2
-    assert f"Error: {job['data']}, line 201: there is no assistant message" in done.stderr
+    assert f"Error: {job['data']}, line 50001: there is no assistant message" in done.stderr
     assert json.loads(done.stdout)["state"] == "failed"
     assert "Traceback" not in jobsdk.list_runs()[0].logs()
     assert jobsdk.launch(**job, output="out").status().state == "running"

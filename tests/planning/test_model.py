@@ -115,7 +115,7 @@ def test_an_incomplete_folder_is_refused(sharded, data, removed, message):
 def test_remote_code_runs_only_when_asked(hub, model, job, tmp_path):
     folder = shutil.copytree(model("llama"), tmp_path / "custom")
     (folder / "own.py").write_text(
-        "import pathlib\nfrom transformers import LlamaConfig, LlamaForCausalLM\n"
+        "import pathlib, torch\nfrom transformers import LlamaConfig, LlamaForCausalLM\n"
         f"pathlib.Path({str(tmp_path / 'ran')!r}).touch()\n"
         "class Config(LlamaConfig):\n    model_type = 'own'\n"
         "class Model(LlamaForCausalLM):\n    config_class = Config\n"

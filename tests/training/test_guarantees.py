@@ -1,5 +1,6 @@
 """What is right by default, checked on the trainer that a job builds."""
 
+import json
 from pathlib import Path
 from uuid import uuid4
 
@@ -17,6 +18,7 @@ from jobsdk.runtime.layout import Layout
 from jobsdk.training import hardware, loading
 from jobsdk.training.arguments import compute_dtype, typed_trainer_args
 from jobsdk.training.isolation import keeps_documents_apart
+from jobsdk.training.supervisor import Supervisor
 from jobsdk.training.train import build_trainer
 
 FP32 = {"bf16": False}
@@ -36,8 +38,9 @@ def build(model, job, monkeypatch):
             Path(uuid4().hex).absolute(), Path("scratch"), "run", f"{Path.cwd()}/{uuid4()}"
         )
         layout.output_data.mkdir(parents=True)
+        layout.checkpoints.mkdir()
         jobsdk.prepare(spec, output=layout.store)
-        return build_trainer(spec, layout, model(family), setup)[0]
+        return build_trainer(spec, layout, model(family), setup).trainer
 
     return build
 
@@ -124,7 +127,7 @@ def test_batches_train_answers_and_stop_tokens_although_pad_is_eos(build, family
 def test_packed_loss_equals_the_loss_of_each_document_alone(build, model, job, family):
     settings = {"method": "lora", "eval_data": job["data"], "trainer_args": FP32}
     packed = build(family, packing=True, **settings)
-    store = packed.eval_dataset._store
+    store = packed.eval_dataset.store
     assert store.packed == (family != "bloom")
     expected = reference_loss(model(family), jobsdk.open_store(store.folder.location, packed=False))
     assert packed.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)
@@ -137,7 +140,7 @@ def test_a_training_step_is_the_same_packed_or_not_in_any_micro_batch(build, job
     rows = [tiny.chat("Name a cat", "the owl " * length) for length in (1, 2, 3, 9, 14, 20)]
     tiny.write_jsonl(job["data"], rows)
     settings = {"max_steps": 1, "max_length": 96}
-    count = len(build(family, packing=True, **settings).train_dataset._store)
+    count = len(build(family, packing=True, **settings).train_dataset.store)
     assert 1 < count < 6
     steps = []
     for packing, batch_size, micro in ((True, count, 1), (False, 6, 1), (False, 6, 6)):
@@ -208,7 +211,7 @@ def test_every_epoch_means_every_epoch_of_the_data(build):
 
 
 def test_without_save_steps_checkpoints_go_by_the_clock(build, monkeypatch):
-    monkeypatch.setattr("jobsdk.training.checkpoints.SAVE_SECONDS", 0)
+    monkeypatch.setattr("jobsdk.training.supervisor.SAVE_SECONDS", 0)
     trainer = build("llama", max_steps=4)
     trainer.train()
     kept = sorted(path.name for path in Path(trainer.args.output_dir).glob("checkpoint-*"))
@@ -234,3 +237,36 @@ def test_a_full_mixture_of_experts_gets_its_experts_back_from_a_checkpoint(build
     fresh._load_from_checkpoint(f"{trained.args.output_dir}/checkpoint-1")
     pairs = zip(trained.model.parameters(), fresh.model.parameters(), strict=True)
     assert all(torch.equal(*pair) for pair in pairs)
+
+
+def test_going_on_at_step_a_million_reads_no_earlier_row(build, monkeypatch):
+    settings = {"max_steps": 10**6 + 2, "save_steps": 1, "trainer_args": {"save_total_limit": None}}
+    first = build("llama", **settings | {"max_steps": 1})
+    first.train()
+    state = Path(first.args.output_dir, "checkpoint-1/trainer_state.json")
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"global_step": 10**6}))
+    trainer, read = build("llama", **settings), []
+    at = trainer.train_dataset.store.at
+    monkeypatch.setattr(
+        trainer.train_dataset.store, "at", lambda place: read.append(place) or at(place)
+    )
+    monkeypatch.setattr("jobsdk.training.reporting.last_line", lambda _: {})
+    trainer.train(str(state.parent))
+    assert read[:4] == [2 * 10**6 + offset for offset in range(4)]
+    assert len(read) <= 6
+
+
+def test_a_stop_cuts_an_evaluation_short_and_the_checkpoint_owes_it(build, job):
+    trainer = build("llama", max_steps=4, eval_data=job["data"], trainer_args={"eval_steps": 2})
+    (supervisor,) = (c for c in trainer.callback_handler.callbacks if isinstance(c, Supervisor))
+    predict, batches = trainer.prediction_step, []
+
+    def signalled_meanwhile(*args, **options):
+        batches.append(setattr(supervisor, "_signalled", True))
+        return predict(*args, **options)
+
+    trainer.prediction_step = signalled_meanwhile
+    trainer.train()
+    assert (len(batches), supervisor.stopped) == (1, True)
+    manifest = Path(trainer.args.output_dir, "checkpoint-2/jobsdk-checkpoint.json")
+    assert "loss" in json.loads(manifest.read_text())["state"]["unwritten"]

@@ -1,5 +1,6 @@
 """Whole runs, and what they hand back."""
 
+import shutil
 import subprocess
 import sys
 from statistics import mean
@@ -7,13 +8,13 @@ from statistics import mean
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 from transformers import AutoModelForCausalLM
 
 import jobsdk
 import tiny
-from jobsdk import RunFailed
-from shell import SHARED_DATA, cli_json, needs_shared_data, output_of
+from jobsdk import InputError, RunFailed
+from shell import SHARED_DATA, cli, cli_json, needs_shared_data, output_of
 
 ANSWER = """
 import sys
@@ -70,6 +71,37 @@ def test_a_full_model_comes_back_in_the_precision_that_it_had(job, tmp_path):
     assert {tensor.dtype for tensor in weights.values()} == {torch.bfloat16}
 
 
+def test_pre_training_learns_from_a_config_alone(job, tmp_path):
+    ignored = shutil.ignore_patterns("*.safetensors")
+    job["model"] = shutil.copytree(job["model"], tmp_path / "bare", ignore=ignored)
+    tiny.write_jsonl(job["data"], [{"text": "the big owl " * 30}] * 40)
+    with pytest.raises(InputError, match="set from_scratch=true"):
+        jobsdk.plan(**job)
+    run = jobsdk.launch(**job, from_scratch=True, max_steps=100)
+    run.wait()
+    rates = [line["learning_rate"] for line in run.metrics()]
+    assert (rates[0], rates[10], rates[-1]) == pytest.approx((0, 3e-4, 3e-5), rel=0.01)
+    assert run.metrics()[-1]["loss"] < run.metrics()[0]["loss"] / 2
+    assert run.usage()["disk"]["actual"] <= run.usage()["disk"]["predicted"]
+    assert AutoModelForCausalLM.from_pretrained(run.download()).config.hidden_size == 64
+
+
+def test_the_result_is_pushed_in_private_with_a_card_and_never_into_the_open(hub, job):
+    job |= {"hub_model_id": "acme/tuned", "max_steps": 1}
+    assert "needs a token that may write" in cli("submit", **job).stderr
+    logged_in = ["env", "HF_TOKEN=hf_x", "HF_HUB_DISABLE_XET=1"]
+    hub.pushed["acme/open"] = {"private": False}
+    assert (
+        "is public" in cli("submit", **job | {"hub_model_id": "acme/open"}, prefix=logged_in).stderr
+    )
+    cli_json("submit", **job, prefix=logged_in)
+    pushed = hub.pushed["acme/tuned"]
+    assert pushed["private"]
+    assert load(pushed["adapter_model.safetensors"])
+    assert b'    data: "chat.jsonl"\n' in pushed["README.md"]
+    assert b"    max_steps: 1\n" in pushed["README.md"]
+
+
 def test_loader_workers_run_under_a_long_path(job):
     arguments = {"dataloader_num_workers": 1}
     run = jobsdk.launch(**job, max_steps=2, output="long" * 30, trainer_args=arguments)
@@ -78,7 +110,9 @@ def test_loader_workers_run_under_a_long_path(job):
 
 def test_a_run_that_diverges_fails_and_exports_nothing(job):
     run = jobsdk.launch(**job, method="full", learning_rate=1e30, max_steps=8, save_steps=1)
-    with pytest.raises(RunFailed, match=r"diverged .* Lower learning_rate") as failure:
+    with pytest.raises(
+        RunFailed, match=r"diverged .* each of 3 tries .* Lower learning_rate"
+    ) as failure:
         run.wait()
     assert failure.value.exit_code == 1
     assert not list((output_of(run) / "model").iterdir())

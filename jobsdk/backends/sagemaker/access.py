@@ -17,7 +17,7 @@ def find_tokens(job: Job) -> tuple[HubAccess, tuple[str, ...]]:
         return OWN_LOGIN, ()
     places = [*job.sources("data"), *job.sources("eval_data")]
     wanted = {
-        tokens.HUB: job.from_hub or job.script or any(map(on_hub, places)),
+        tokens.HUB: job.from_hub or job.script or job.hub_model_id or any(map(on_hub, places)),
         tokens.WANDB: job.reports_to_wandb or job.script,
     }
     names = [name for name, needed in wanted.items() if needed]

@@ -33,7 +33,15 @@ from jobsdk.runtime import handover
 class Launch:
     """Making one only reads from AWS. `upload` and `create` write."""
 
-    def __init__(self, facts: Facts, name: str, offer: Offer, secrets: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        facts: Facts,
+        name: str,
+        offer: Offer,
+        secrets: tuple[str, ...],
+        checkpoints: str | None,
+    ) -> None:
+        """`checkpoints` are those of an earlier job, on S3."""
         self.aws = Aws(facts.job.region)
         self._account = Account(self.aws)
         self.job = job = facts.job.replace(
@@ -53,7 +61,10 @@ class Launch:
                 channels["train"] = Channel(self._store.location)
         code = {"code": Channel(staging.add(own_code()))}
         channels = code | {"job": Channel(staging.add({"job.json": job_file(inside)}))} | channels
-        booking = Booking(name, self.aws.region, role, output, stores, channels, offer, secrets)
+        checkpoints = checkpoints or f"{output}{name}/checkpoints/"
+        booking = Booking(
+            name, self.aws.region, role, output, checkpoints, stores, channels, offer, secrets
+        )
         self.request = self._first_request = build_request(job, booking)
         self._is_stored = bool(self._store and find_store(self._store, facts.recipe))
         if offer.cpu_job and self._store and not self._is_stored:

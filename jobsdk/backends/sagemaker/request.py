@@ -42,6 +42,7 @@ class Booking:
     role: str
     output: str
     """An s3:// prefix, under which the job gets a folder of its name."""
+    checkpoints: str
     stores: str
     """An s3:// prefix, under which prepared data is kept."""
     channels: Mapping[str, Channel]
@@ -86,7 +87,7 @@ def build_request(job: Job, booking: Booking) -> dict[str, Any]:
             "KmsKeyId": job.kms_key_id,
         },
         "CheckpointConfig": {
-            "S3Uri": f"{booking.output}{booking.name}/checkpoints/",
+            "S3Uri": booking.checkpoints,
             "LocalPath": f"{DEFAULT_ROOT}/checkpoints",
         },
         "ResourceConfig": {

@@ -50,7 +50,7 @@ class SageMakerRun:
         return min(5, 0.5 + (time.monotonic() - self._began) / 60)
 
     def _describe(self) -> dict[str, Any]:
-        return _describe_run(self._aws, self.record.id) or {
+        return describe_run(self._aws, self.record.id) or {
             "TrainingJobStatus": "Failed",
             "SecondaryStatus": "Failed",
             "FailureReason": "This AWS account has no such job. Is another profile in use?",
@@ -168,7 +168,7 @@ class SageMakerRun:
 def find_record(name: str, region: str | None) -> Record | None:
     """A job that was launched from another machine, or through AWS's SDK."""
     aws = Aws(region)
-    job = _describe_run(aws, name) if aws.session.region_name else None
+    job = describe_run(aws, name) if aws.session.region_name else None
     if job is None:
         return None
     model = job.get("Environment", {}).get(MODEL, "")
@@ -186,7 +186,7 @@ def recent_names() -> list[str]:
     return [job["TrainingJobName"].removesuffix(CPU_JOB_SUFFIX) for job in islice(jobs, _LISTED)]
 
 
-def _describe_run(aws: Aws, name: str) -> dict[str, Any] | None:
+def describe_run(aws: Aws, name: str) -> dict[str, Any] | None:
     """The training job or, until that exists, the job that prepares its data."""
     if job := _describe(aws, name):
         return job

@@ -13,6 +13,7 @@ import jobsdk
 import tiny
 from jobsdk import RunFailed
 from shell import cli, cli_json, require_mounts, until
+from standin_job import IMAGE_ENVIRONMENT
 
 TOKEN = "hf_" + "s3cR" * 9
 ENDLESS = {"max_steps": 10**6, "logging_steps": 5}
@@ -133,17 +134,43 @@ def test_a_spot_job_goes_on_from_its_last_whole_checkpoint(aws, job, cloud_job):
     assert all(torch.equal(ours[name], theirs[name]) for name in theirs)
 
 
-def test_two_hosts_train_like_one_and_both_are_in_the_log(job, cloud_job):
-    fp32 = {"trainer_args": {"bf16": False}}
-    run = jobsdk.launch(**cloud_job, **fp32, instance_count=2)
-    alone = jobsdk.launch(**job, **fp32, max_steps=3)
-    status = run.wait()
+def test_two_uneven_hosts_train_like_one_and_another_machine_resumes_them(
+    aws, job, cloud_job, monkeypatch
+):
+    settings = {"max_steps": 120, "trainer_args": {"bf16": False, "ddp_timeout": 10}}
+    aws.late_hosts["algo-2"] = 12
+    first = jobsdk.launch(**cloud_job | settings, instance_count=2)
+    alone = jobsdk.launch(**job, **settings)
+    until(first.metrics)
+    stopped = first.stop()
+    assert (stopped.state, stopped.instance_count) == ("stopped", 2)
+    assert "\n[algo-2] [jobsdk] phase=prepare\n" in first.logs()
     alone.wait()
-    assert (status.instance_count, status.step) == (2, 3)
-    assert "\n[algo-2] [jobsdk] phase=prepare\n" in run.logs()
-    losses = [[line["loss"] for line in each.metrics()] for each in (run, alone)]
-    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    expected = [line["loss"] for line in alone.metrics()]
+
+    aws.late_hosts.clear()
+    monkeypatch.setenv("JOBSDK_HOME", "another-machine")
+    job["data"].unlink()
+    assert "was trained with seed=42" in cli("resume", first.id, seed=1).stderr
+    started = cli_json("resume", "--detach", first.id, instance_type="ml.m5.2xlarge")
+    assert "-r1 is running" in cli("resume", first.id).stderr
+    run = jobsdk.attach(started["run"])
+    assert run.wait().instance_type == "ml.m5.2xlarge"
+    assert f"Going on from checkpoint-{stopped.step}." in run.logs()
+    assert [line["loss"] for line in run.metrics()] == pytest.approx(expected, rel=1e-3)
     assert (run.download() / "adapter_config.json").exists()
+
+
+def test_a_rank_that_fails_on_another_host_gives_the_job_its_own_error(aws, cloud_job):
+    Path("sitecustomize.py").write_text(
+        "import os\nif os.getenv('RANK') == '1':\n    import torch\n"
+        "    def fail(*_, **__): raise RuntimeError('a broken card')\n"
+        "    torch.Tensor.backward = fail\n"
+    )
+    aws.image_environment["PYTHONPATH"] = f"{Path.cwd()}:{IMAGE_ENVIRONMENT['PYTHONPATH']}"
+    with pytest.raises(RunFailed) as failure:
+        jobsdk.launch(**cloud_job, instance_count=2).wait()
+    assert failure.value.cause == "RuntimeError: a broken card"
 
 
 def test_a_run_at_its_time_limit_saves_and_is_not_complete(aws, cloud_job):
