@@ -19,7 +19,9 @@ $(READY): pyproject.toml entrypoints/requirements.txt
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
+# Tests start hundreds of processes, which must not each compile the source.
 test: $(READY)
+	$(BIN)/python -m compileall -q jobsdk entrypoints
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(READY)

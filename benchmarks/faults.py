@@ -27,7 +27,7 @@ os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 import jobsdk
 import tiny
 
-STEPS = 240
+STEPS = 150
 PHASES = ("preflight", "prepare", "load", "train", "export")
 MOMENTS = (*PHASES, "train", "save", "save")
 KINDS = ("SIGKILL", "SIGKILL of a worker", "SIGTERM", "SIGTERM", "full disk")

@@ -94,11 +94,16 @@ def find_gpus() -> list[Gpu]:
     ]
 
 
+def torch_may_have_cuda() -> bool:
+    with suppress(metadata.PackageNotFoundError):
+        return not metadata.version("torch").endswith("+cpu")
+    return True
+
+
 def gpus_for_local_run(environment: dict[str, str]) -> list[Gpu]:
     """Those that this Python's torch will see."""
-    with suppress(metadata.PackageNotFoundError):
-        if metadata.version("torch").endswith("+cpu"):
-            return []
+    if not torch_may_have_cuda():
+        return []
     gpus = find_gpus()
     visible = (os.environ | environment).get("CUDA_VISIBLE_DEVICES")
     if visible is None or visible.startswith("MIG-"):

@@ -21,7 +21,7 @@ _TRAINING = between("train", "save")
 _CUDA_BYTES = 1.0e9  # its context, and cuBLAS's and cuDNN's work space
 _NCCL_BYTES = 0.7e9
 _SLACK = 0.15  # of the working memory: blocks that the allocator holds and cannot hand out
-_LEADER_BYTES = 0.45e9
+_LEADER_BYTES = 0.35e9
 _PREPARE_BYTES = 0.35e9
 _WORKER_BYTES = {False: 0.45e9, True: 3e9}  # without and with CUDA's libraries
 

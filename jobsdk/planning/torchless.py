@@ -4,6 +4,7 @@ transformers imports torch wherever it finds it, and remembers if it did not. So
 process of its own, in which torch is hidden.
 """
 
+import gc
 import operator
 import os
 import pickle
@@ -65,8 +66,11 @@ def _serve() -> None:
     if "hide" in sys.argv:
         sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    gc.disable()
     from transformers import AutoTokenizer  # noqa: F401
 
+    gc.freeze()
+    gc.enable()
     if not (asked := sys.stdin.buffer.read()):  # its parent is gone
         return
     function, *arguments = pickle.loads(asked)

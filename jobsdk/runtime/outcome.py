@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from enum import StrEnum, auto
 from typing import NoReturn
 
 from jobsdk.errors import JobsdkError
@@ -17,6 +18,14 @@ from jobsdk.runtime.layout import Layout
 STOPPED = 128 + signal.SIGTERM
 _RESERVE_BYTES = 2**14
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+class Ending(StrEnum):
+    """Workers leave it in a file, since torchrun would take any exit code but 0 for a failure."""
+
+    DONE = auto()
+    STOPPED = auto()
+    AGAIN = auto()
 
 
 class Stopped(BaseException):

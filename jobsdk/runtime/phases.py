@@ -1,7 +1,10 @@
 """The phases of a job. Only `train` has a process group, so no rank waits on the others."""
 
+import json
 import os
 import shutil
+import subprocess
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,16 +23,18 @@ from jobsdk.planning import changes
 from jobsdk.planning.facts import Facts, examine
 from jobsdk.planning.forecast import Forecast, check_data
 from jobsdk.planning.here import judge
-from jobsdk.planning.machine import Machine, this_machine
+from jobsdk.planning.machine import Gpu, Machine, this_machine, torch_may_have_cuda
 from jobsdk.planning.model import find_model
 from jobsdk.planning.recipe import Setup
 from jobsdk.progress import Meter, Progress, note
 from jobsdk.runtime import checkpoints, container, packages, script, space, tokens
 from jobsdk.runtime.hosts import Hosts
 from jobsdk.runtime.layout import KEPT_STORES, Layout
+from jobsdk.runtime.outcome import Ending
 from jobsdk.runtime.usage import Recorder
-from jobsdk.runtime.workers import Ending, read_job, run_workers
-from jobsdk.training import hardware
+from jobsdk.runtime.workers import read_job, run_workers
+
+_QUICK_DATA_BYTES = 10**8
 
 
 @dataclass(frozen=True)
@@ -59,14 +64,15 @@ def preflight(layout: Layout) -> Work:
     """Refuse all that can be known to fail without the weights."""
     Progress(phase="preflight").report()
     job, hosts = read_job(layout), Hosts.of(layout)
+    if not job.trust_remote_code:  # only the workers need torch, and transformers would import it
+        sys.modules["torch"] = None  # type: ignore[assignment]
     tokens.load(job.region)
     model = find_model(job, layout.channel("model"))
     facts = replace(
         examine(job, model, {} if job.script else find_inputs(job, layout)), is_inside=True
     )
     # Each host decides for itself, so with several all must see the same figures.
-    machine = this_machine(hardware.find_gpus(free=len(hosts.names) == 1))
-    machine = replace(machine, hosts=len(hosts.names), bf16=hardware.has_bf16())
+    machine = replace(this_machine(_ask_torch(free=len(hosts.names) == 1)), hosts=len(hosts.names))
     found = _require_fit(facts, machine, layout)
     check_data(facts, found)
     model.download(model.small_files)
@@ -75,7 +81,7 @@ def preflight(layout: Layout) -> Work:
     if not job.script:
         facts, given = facts.at_length(found.max_length), store_among(facts.inputs)
         layout = replace(layout, store=given.folder if given else str(layout.stores / facts.recipe))
-        _check_trainer(job, layout)
+        _check_trainer(facts, layout)
     for folder in (layout.model, layout.checkpoints, layout.output_data):
         folder.mkdir(parents=True, exist_ok=True)
     return Work(facts, layout, hosts, machine, found)
@@ -88,11 +94,20 @@ def _require_fit(facts: Facts, machine: Machine, layout: Layout) -> Forecast:
     return verdict.forecast
 
 
-def _check_trainer(job: Job, layout: Layout) -> None:
-    if job.trainer_args:
-        from jobsdk.training.arguments import typed_trainer_args  # slow to import
+def _ask_torch(*, free: bool) -> list[Gpu]:
+    if not torch_may_have_cuda():
+        return []
+    command = [sys.executable, "-m", "jobsdk.training.hardware", *["free"] * free]
+    answer = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    return [Gpu(**gpu) for gpu in json.loads(answer.splitlines()[-1])]
 
-        typed_trainer_args(job)
+
+def _check_trainer(facts: Facts, layout: Layout) -> None:
+    """The workers check `trainer_args` too, so it is done here only if they are long in coming."""
+    job = facts.job
+    if job.trainer_args and (facts.missing_bytes or facts.data_bytes > _QUICK_DATA_BYTES):
+        check = "jobsdk.training.arguments:check_trainer_args"
+        run_workers(check, job, layout, facts.model.folder, Hosts(), Setup())
     if job.reports_to_wandb and not find_spec("wandb"):
         packages.install(packages.resolve("wandb"), layout.packages)
         container.prepend(os.environ, "PYTHONPATH", layout.packages)
@@ -104,7 +119,12 @@ def fetch(work: Work) -> None:
     model.download(model.weights, Meter("fetch", model.missing_bytes).advance)
     if work.job.from_scratch:
         run_workers(
-            "jobsdk.training.initial", work.job, work.layout, model.folder, Hosts(), Setup()
+            "jobsdk.training.initial:write_initial",
+            work.job,
+            work.layout,
+            model.folder,
+            Hosts(),
+            Setup(),
         )
 
 
@@ -148,7 +168,9 @@ def train(work: Work) -> None:
         Progress(phase="load").report()
         if not hosts.rank:  # the others' deletions would reach S3 too
             checkpoints.restore(work.layout, work.job, manifest.fingerprint)
-        ending = run_workers("jobsdk.training.train", work.job, work.layout, folder, hosts, setup)
+        ending = run_workers(
+            "jobsdk.training.train:train", work.job, work.layout, folder, hosts, setup
+        )
         hosts = replace(hosts, port=hosts.port + 1)  # the last meeting may not have closed yet
 
 
@@ -162,7 +184,7 @@ def export(work: Work) -> None:
             partial(checkpoints.remove, layout, [s]) for s in checkpoints.steps_in(layout)[:0:-1]
         )
         space.make_room(layout.model, work.facts.shapes.stored_bytes, "the merged model", older)
-        run_workers("jobsdk.training.merge", work.job, work.layout, folder, Hosts(), Setup())
+        run_workers("jobsdk.training.merge:merge", work.job, work.layout, folder, Hosts(), Setup())
     # The config goes last: until it is there, no library takes the folder for a model.
     files = work.layout.staged_model.iterdir()
     for file in sorted(files, key=lambda f: f.name in ("config.json", "adapter_config.json")):

@@ -1,5 +1,6 @@
 """The processes that hold the model: how the job starts them, and how they end with it."""
 
+import gc
 import json
 import multiprocessing.util
 import os
@@ -11,10 +12,9 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import asdict
-from enum import StrEnum, auto
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import psutil
@@ -25,6 +25,7 @@ from jobsdk.planning.recipe import Setup
 from jobsdk.runtime import outcome
 from jobsdk.runtime.hosts import Hosts
 from jobsdk.runtime.layout import Layout
+from jobsdk.runtime.outcome import Ending
 
 _LEADER = "JOBSDK_LEADER_PID"
 _PEER_IS_GONE = re.compile(
@@ -37,18 +38,10 @@ def read_job(layout: Layout) -> Job:
     return Job(**json.loads(layout.job.read_bytes()))
 
 
-class Ending(StrEnum):
-    """Workers leave it in a file, since torchrun would take any exit code but 0 for a failure."""
-
-    DONE = auto()
-    STOPPED = auto()
-    AGAIN = auto()
-
-
 def run_workers(
-    module: str, job: Job, layout: Layout, model: Path, hosts: Hosts, setup: Setup
+    function: str, job: Job, layout: Layout, model: Path, hosts: Hosts, setup: Setup
 ) -> Ending:
-    """Run `module` to its end in each of the processes."""
+    """Run `function`, named as `module:name`, to its end in each of the processes."""
     shutil.rmtree(layout.worker_states, ignore_errors=True)
     layout.worker_states.mkdir(parents=True)
     environment = hosts.variables() | dict(os.environ) | layout.variables()
@@ -60,7 +53,13 @@ def run_workers(
         # Trainer spreads one process over all the GPUs that it sees, which TRL refuses.
         environment["CUDA_VISIBLE_DEVICES"] = os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     decided = {"revision": job.revision, "model": str(model), "setup": asdict(setup)}
-    command = [*hosts.python(setup.processes), "-m", module, json.dumps(decided)]
+    command = [
+        *hosts.python(setup.processes),
+        "-m",
+        "jobsdk.runtime.workers",
+        function,
+        json.dumps(decided),
+    ]
     code = wait_for(subprocess.Popen(command, env=environment))
     if code and layout.failure.exists():
         raise outcome.WorkerFailed
@@ -89,7 +88,7 @@ def describe_exit(code: int) -> str:
     return f"was killed by signal {-code}." if code < 0 else f"exited with code {code}."
 
 
-def be_worker(main: Callable[[Job, Layout, Path, Setup], Ending | None]) -> None:
+def _be_worker() -> None:
     """The other side of `run_workers`."""
     layout = Layout.from_environment()
     own = layout.worker_states / f"{os.environ.get('RANK', 0)}.{os.getpid()}"
@@ -98,7 +97,10 @@ def be_worker(main: Callable[[Job, Layout, Path, Setup], Ending | None]) -> None
     threading.Thread(target=_watch, args=[leader, layout], daemon=True).start()
     _keep_socket_paths_short()
     try:
-        decided = json.loads(sys.argv[1])
+        gc.disable()  # looking through the libraries' objects adds seconds to the start and the end
+        main, decided = resolve_name(sys.argv[1]), json.loads(sys.argv[2])
+        gc.freeze()
+        gc.enable()
         job = read_job(layout).replace(revision=decided["revision"])
         ending = main(job, layout, Path(decided["model"]), Setup(**decided["setup"]))
         (layout.worker_states / (ending or Ending.DONE)).touch()
@@ -151,3 +153,7 @@ def _is_alive(pid: int) -> bool:
         return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
     except psutil.Error:
         return False
+
+
+if __name__ == "__main__":
+    _be_worker()

@@ -34,6 +34,10 @@ def typed_trainer_args(job: Job) -> dict[str, Any]:
     return typed
 
 
+def check_trainer_args(job: Job, *_: object) -> None:
+    typed_trainer_args(job)
+
+
 def compute_dtype(job: Job) -> torch.dtype:
     """bf16 where the hardware has it, else fp32. Models trained in bf16 can overflow fp16, so
     that is used only when asked for."""

@@ -1,6 +1,9 @@
 """The devices at hand, and the precision that is safe on them."""
 
+import json
 import os
+import sys
+from dataclasses import asdict
 
 import torch
 
@@ -13,8 +16,7 @@ def count_gpus() -> int:
 
 
 def find_gpus(*, free: bool) -> list[Gpu]:
-    """Those that torch sees, with the memory that is `free` or else all of it. No CUDA context is
-    made, since it would take memory for as long as this process lives."""
+    """Those that torch sees, with the memory that is `free` or else all of it."""
     unused = {gpu.uuid: gpu.memory for gpu in machine.find_gpus()} if free and count_gpus() else {}
     cards = map(torch.cuda.get_device_properties, range(count_gpus()))
     return [
@@ -44,3 +46,7 @@ def has_bf16() -> bool:
     if count_gpus():
         return torch.cuda.get_device_capability(device())[0] >= 8
     return any(has for name, has in torch.cpu.get_capabilities().items() if name.endswith("bf16"))
+
+
+if __name__ == "__main__":
+    print(json.dumps([asdict(gpu) for gpu in find_gpus(free="free" in sys.argv)]))

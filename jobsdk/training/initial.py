@@ -10,7 +10,6 @@ from jobsdk.job import Job
 from jobsdk.planning.model import find_model
 from jobsdk.planning.recipe import Setup
 from jobsdk.runtime.layout import Layout
-from jobsdk.runtime.workers import be_worker
 
 
 def write_initial(job: Job, layout: Layout, folder: Path, _: Setup) -> None:
@@ -23,7 +22,3 @@ def write_initial(job: Job, layout: Layout, folder: Path, _: Setup) -> None:
     set_seed(job.seed)
     model = AutoModelForCausalLM.from_config(config, dtype=config.dtype or torch.float32, **trusted)
     model.save_pretrained(layout.initial_model, max_shard_size="2GB")
-
-
-if __name__ == "__main__":
-    be_worker(write_initial)

@@ -23,7 +23,6 @@ from jobsdk.planning.model import find_model
 from jobsdk.planning.recipe import Setup
 from jobsdk.progress import Meter
 from jobsdk.runtime.layout import Layout
-from jobsdk.runtime.workers import be_worker
 
 
 def merge(job: Job, layout: Layout, folder: Path, _: Setup) -> None:
@@ -147,7 +146,3 @@ class _Changes:
                     f"{name} overflows {merged.dtype} when merged. Use the adapter, in adapter/."
                 )
         return merged
-
-
-if __name__ == "__main__":
-    be_worker(merge)

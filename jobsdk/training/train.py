@@ -20,8 +20,8 @@ from jobsdk.progress import note
 from jobsdk.runtime import checkpoints, deadline
 from jobsdk.runtime.checkpoints import CheckpointManifest, RunState
 from jobsdk.runtime.layout import Layout
+from jobsdk.runtime.outcome import Ending
 from jobsdk.runtime.usage import report_worker
-from jobsdk.runtime.workers import Ending, be_worker
 from jobsdk.training import hardware
 from jobsdk.training.arguments import compute_dtype, make_config
 from jobsdk.training.isolation import keeps_documents_apart
@@ -178,7 +178,3 @@ def _save(work: Training, job: Job, base: Path, destination: Path) -> None:
         model.save_pretrained(destination, save_embedding_layers=False)
         model.generation_config.save_pretrained(destination)
     trainer.processing_class.save_pretrained(destination)
-
-
-if __name__ == "__main__":
-    be_worker(train)

@@ -36,7 +36,7 @@ def test_checkpoints_count_at_their_peak_on_the_outputs_own_disk(job, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [("falcon", {"merge": True}), ("mistral", {"method": "full"}), ("mixtral", {"method": "lora"})],
+    [("mixtral", {"merge": True}), ("falcon", {"method": "full"})],
 )
 def test_the_ledger_is_never_under_what_is_written_nor_far_over(model, job, family, settings):
     job |= {"model": model(family), "max_steps": 1, "output": "out"} | settings

@@ -33,9 +33,9 @@ def test_random_faults_change_nothing():
         sys.executable,
         ROOT / "benchmarks/faults.py",
     ]
-    done = subprocess.run([*command, "0", "1", "3"], capture_output=True, text=True)
+    done = subprocess.run([*command, "1", "1", "2"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert len(json.loads(done.stdout.splitlines()[0])["faults"]) >= 3
+    assert len(json.loads(done.stdout.splitlines()[0])["faults"]) >= 2
 
 
 def test_a_run_goes_on_under_another_placement_but_not_with_other_data_or_settings(

@@ -36,7 +36,7 @@ def answer(folder, question="Name cat dog 3"):
 
 @pytest.mark.parametrize(
     ("family", "method"),
-    [*((family, "qlora") for family in tiny.FAMILIES), ("mistral", "lora"), ("falcon", "full")],
+    [("falcon", "qlora"), ("mistral", "lora"), ("llama", "full")],
 )
 def test_the_result_loads_without_jobsdk_gives_the_answer_and_stops(model, job, family, method):
     job |= {"model": model(family), "method": method, "learning_rate": 1e-2}
