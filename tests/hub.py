@@ -102,7 +102,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
             self.send_header(name, str(value))
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.server.bytes_sent += len(body)
             self.wfile.write(body)
 

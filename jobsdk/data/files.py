@@ -6,11 +6,10 @@ import json
 import math
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, BinaryIO, Literal, cast
+from typing import Any, BinaryIO, Generic, Literal, TypeVar, cast
 
 import zstandard
 
@@ -25,6 +24,21 @@ TOO_LONG = f"the row is over the limit of {MAX_ROW_BYTES:,} bytes. Split it."
 _HEAD_BYTES = 2**16
 _COUNTED_BYTES = 2**30  # so far into a remote file, the lines before a bad row are counted
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+
+
+_Value = TypeVar("_Value")
+
+
+class once(Generic[_Value]):
+    """In Python 3.11 `cached_property` has one lock for all objects, so threads would look at
+    their files one after another."""
+
+    def __init__(self, find: Callable[[Any], _Value]) -> None:
+        self._find = find
+
+    def __get__(self, owner: object, _: object = None) -> _Value:
+        value = vars(owner)[self._find.__name__] = self._find(owner)
+        return value
 
 
 class BadRow(Exception):
@@ -55,7 +69,7 @@ class DataFile:
     is_text: bool = False
     """Whether the job says so of a file whose name does not."""
 
-    @cached_property
+    @once
     def _magic(self) -> bytes:
         return self.read(self.name, 0, min(self.size, _HEAD_BYTES))
 
@@ -63,14 +77,14 @@ class DataFile:
     def is_compressed(self) -> bool:
         return self._magic.startswith((_GZIP, _ZSTD))
 
-    @cached_property
+    @once
     def head(self) -> bytes:
         if not self.is_compressed:
             return self._magic
         with self.open(0, _HEAD_BYTES) as (stream, _):
             return stream.read(_HEAD_BYTES)
 
-    @cached_property
+    @once
     def format(self) -> Format:
         suffix, text = suffix_of(self.name), self.head.decode("utf-8-sig", "replace").lstrip()
         if self.head.startswith(b"PAR1") or suffix == ".parquet":

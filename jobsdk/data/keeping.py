@@ -36,7 +36,9 @@ def copy_store(source: Folder, destination: Folder) -> None:
     """To S3 or from it. The manifest goes last."""
     from jobsdk.aws import s3
 
-    sizes, there = source.sizes(), destination.sizes()
+    sizes, there = source.sizes(), {}
+    with suppress(InputError):  # a caller may be allowed to write and not to list
+        there = destination.sizes()
     names = [
         n for n, size in sizes.items() if n.endswith((".bin", ".index")) and there.get(n) != size
     ]

@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, BinaryIO
 
 from jobsdk.data import csv_rows, json_rows, shapes
 from jobsdk.data.examples import Example
-from jobsdk.data.files import BATCH_BYTES, BadRow, Batch, DataFile
+from jobsdk.data.files import BATCH_BYTES, BadRow, Batch, DataFile, once
 from jobsdk.data.inputs import known_as
 from jobsdk.job import Job
 from jobsdk.planning.sources import Reader, Source
@@ -52,7 +51,7 @@ class Rows:
 
         return read_table(file, stream, lambda names: shapes.used(names, self._job), start)
 
-    @cached_property
+    @once
     def _header(self) -> csv_rows.Header:
         return csv_rows.find_header(self.file, lambda names: shapes.is_known(names, self._job))
 
@@ -60,7 +59,7 @@ class Rows:
         """The nearest byte before `place` from which `batches` can read a file with no ranges."""
         return max(start for start in self._starts if start <= place)
 
-    @cached_property
+    @once
     def _starts(self) -> list[int]:
         if self.file.format != "parquet":
             return [0]
@@ -78,7 +77,7 @@ class Rows:
             return csv_rows.cells_within(self._header, text)
         return json_rows.values_within(self.file, text)
 
-    @cached_property
+    @once
     def shape(self) -> shapes.Shape | None:
         """That of the first row that has one."""
         for batch in self.batches(0, 2**14):

@@ -159,7 +159,7 @@ def test_a_dead_rank_ends_the_job_at_once_and_is_named(job):
 def test_a_disk_that_fills_during_the_run_is_named(job, tmp_path):
     program = """
 import jobsdk, sys, time, contextlib
-run = jobsdk.launch(sys.argv[1], max_steps=10**6, save_steps=1, output="disk/out")
+run = jobsdk.launch(sys.argv[1], max_steps=5000, save_steps=1, output="disk/out")
 while not run.status().step:
     time.sleep(0.05)
 with contextlib.suppress(OSError), open("disk/filler", "wb", buffering=0) as filler:

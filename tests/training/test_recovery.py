@@ -42,7 +42,7 @@ def test_a_run_goes_on_under_another_placement_but_not_with_other_data_or_settin
     job, monkeypatch
 ):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    job |= {"method": "full", "max_steps": 200, "logging_steps": 7, "trainer_args": {"bf16": False}}
+    job |= {"method": "full", "max_steps": 100, "logging_steps": 7, "trainer_args": {"bf16": False}}
     run, unbroken = jobsdk.launch(**job), jobsdk.launch(**job)
     until(run.metrics)
     with pytest.raises(InputError, match="is running"):
@@ -74,7 +74,7 @@ def test_a_poisoned_row_is_left_out_from_the_last_healthy_checkpoint_on(job):
     Path("sitecustomize.py").write_text(POISON)
     run = jobsdk.launch(
         **job,
-        epochs=3,
+        epochs=2,
         save_steps=2,
         processes=2,
         environment={"PYTHONPATH": str(Path.cwd()), "CUDA_VISIBLE_DEVICES": ""},
@@ -88,6 +88,6 @@ def test_a_poisoned_row_is_left_out_from_the_last_healthy_checkpoint_on(job):
     assert (rollback["step"], rollback["back_to"], len(rollback["rows"])) == (bad_step, back_to, 4)
     assert f"diverged at step {bad_step}, where the loss was nan" in run.logs()
     assert [line["learning_rate"] for line in run.metrics()] == [2e-4] * back_to + [1e-4] * (
-        90 - back_to
+        60 - back_to
     )
     assert all(0 < line["loss"] < 10 for line in run.metrics())

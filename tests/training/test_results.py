@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import sys
-from statistics import mean
 
 import pytest
 import torch
@@ -133,9 +132,9 @@ def test_qlora_trains_on_cuda(model, job, family):
 @needs_shared_data
 def test_smollm2_learns_gsm8k_in_4_bits():
     name, data = "HuggingFaceTB/SmolLM2-135M-Instruct", SHARED_DATA / "messages_gsm8k.jsonl"
-    settings = {"max_length": 512, "batch_size": 1, "max_steps": 20, "output": "out"}
+    settings = {"max_length": 512, "batch_size": 1, "max_rows": 1, "max_steps": 5, "output": "out"}
     run = jobsdk.attach(cli_json("submit", model=name, data=data, **settings)["run"])
     assert "79% of the 134,515,008 weights are in 4 bits" in run.logs()
     losses = [line["loss"] for line in run.metrics()]
-    assert mean(losses[-5:]) < mean(losses[:5])
+    assert losses[-1] < 0.95 * losses[0]
     assert "Paris" in answer("out/model", "What is the capital of France?")

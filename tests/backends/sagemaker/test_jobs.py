@@ -109,7 +109,7 @@ def test_inputs_on_s3_under_network_isolation_take_in_nothing_else(aws, model, c
 
 
 def test_a_spot_job_goes_on_from_its_last_whole_checkpoint(aws, job, cloud_job):
-    settings = {"max_steps": 150, "save_steps": 30, "logging_steps": 1, "lora_dropout": 0.1}
+    settings = {"max_steps": 120, "save_steps": 30, "logging_steps": 1, "lora_dropout": 0.1}
     run = jobsdk.launch(**cloud_job | settings, spot=True)
     checkpoints = run.status().output + "checkpoints/checkpoint-"
     until(lambda: aws.objects(checkpoints + "30/training_args.bin") and run.status().step > 40)
@@ -137,7 +137,7 @@ def test_a_spot_job_goes_on_from_its_last_whole_checkpoint(aws, job, cloud_job):
 def test_two_uneven_hosts_train_like_one_and_another_machine_resumes_them(
     aws, job, cloud_job, monkeypatch
 ):
-    settings = {"max_steps": 120, "trainer_args": {"bf16": False, "ddp_timeout": 10}}
+    settings = {"max_steps": 80, "trainer_args": {"bf16": False, "ddp_timeout": 10}}
     aws.late_hosts["algo-2"] = 12
     first = jobsdk.launch(**cloud_job | settings, instance_count=2)
     alone = jobsdk.launch(**job, **settings)

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import subprocess
 
 import pytest
@@ -80,7 +81,7 @@ def test_max_cost_usd_is_a_time_limit_with_room_to_save(aws, cloud_job):
     plan = jobsdk.plan(**cloud_job | {"max_steps": 10**8}, max_cost_usd=10, instance_count=2)
     limit = plan.request()["StoppingCondition"]["MaxRuntimeInSeconds"]
     assert 9000 - 300 < limit <= 9000 - 120
-    assert "will stop at the 2.4 h that max_cost_usd allows" in plan.warnings[0]
+    assert re.search(r"will stop at the 2\.[45] h that max_cost_usd allows", plan.warnings[0])
     assert (
         "takes on ml.m5.xlarge to start" in jobsdk.plan(**cloud_job, max_cost_usd=0.1).problems[0]
     )

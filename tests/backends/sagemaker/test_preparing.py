@@ -46,12 +46,11 @@ def test_local_data_is_prepared_here_once_and_a_bad_row_costs_nothing(aws, cloud
 def test_small_s3_data_is_prepared_in_the_job_and_kept_for_the_next(aws, cloud_job):
     require_mounts()
     aws.put({"chat.jsonl": cloud_job["data"].read_bytes()})
-    logs = []
-    for _ in range(2):
-        run = jobsdk.launch(**cloud_job | {"data": "s3://data/chat.jsonl", "max_steps": 1})
-        run.wait()
-        logs.append("is used again" in run.logs())
-    assert logs == [False, True]
+    for is_kept in (False, True):
+        run = jobsdk.launch(**cloud_job | {"data": "s3://data/chat.jsonl"})
+        until(lambda: "phase=load" in run.logs())  # noqa: B023
+        assert ("is used again" in run.logs()) == is_kept
+        aws.jobs[run.id].abandon()
 
 
 def test_cpu_hosts_prepare_large_data_and_start_training_without_the_client(

@@ -36,7 +36,7 @@ def called_by(role):
 
 def test_unchanged_files_are_not_uploaded_again(aws, cloud_job, capsys):
     first = jobsdk.launch(**cloud_job)
-    assert {aws.BUCKET, "train.py", "chat.jsonl", "model.safetensors"} <= set(uploads(aws))
+    assert {aws.BUCKET, "train.py", "manifest.json", "model.safetensors"} <= set(uploads(aws))
     assert "Uploading: 100%" in capsys.readouterr().err
     assert jobsdk.launch(**cloud_job).id != first.id
     assert uploads(aws) == []
@@ -46,7 +46,8 @@ def test_unchanged_files_are_not_uploaded_again(aws, cloud_job, capsys):
     data.write_text(data.read_text().replace("owl", "fox"))
     os.utime(data, ns=(before.st_atime_ns, before.st_mtime_ns))
     jobsdk.launch(**cloud_job)
-    assert uploads(aws) == ["chat.jsonl"]
+    store = ["manifest.json", "t000-0000000-000000.train.bin", "train.index"]
+    assert sorted(uploads(aws)) == ["job.json", *store]
 
 
 def test_uploads_are_encrypted_with_the_jobs_key(aws, cloud_job):
