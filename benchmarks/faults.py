@@ -135,7 +135,7 @@ def spot_run(job, pick, count, folder):
         run, made = jobsdk.launch(**job, instance_type="ml.m5.xlarge", spot=True, role=aws.role), []
         prefix, seen = run.status().output + "checkpoints/", 0
         while len(made) < count and run.status(with_progress=False).state == "running":
-            steps = [int(re.search(r"checkpoint-(\d+)", uri)[1]) for uri in aws.objects(prefix)]
+            steps = [int(step) for step in re.findall(r"checkpoint-(\d+)", str(aws.objects(prefix)))]
             if steps and seen < max(steps) < STEPS - 40:
                 seen = max(steps)
                 for uri in pick.sample(
@@ -149,7 +149,7 @@ def spot_run(job, pick, count, folder):
         return result(run), made
 
 
-def main(first=0, runs=12, count=5):
+def main(first=0, runs=10, count=5):
     made, wrong = Counter(), 0
     for seed in range(int(first), int(first) + int(runs)):
         with tempfile.TemporaryDirectory() as name:

@@ -2,10 +2,14 @@
 
     python benchmarks/memory.py fake
     python benchmarks/memory.py real
+    python benchmarks/memory.py merge
+    python benchmarks/memory.py ranks
     python benchmarks/memory.py published POINTS.csv
 
 fake       Full-size models on fake tensors, through MemTracker, with the plan's figure for a GPU.
 real       Small models through jobsdk's own trainer, on the GPU if there is one.
+merge      The RAM of a merge, for Mistral-7B's layers of zeros: 4 of them, and all 32.
+ranks      The private RAM of all ranks together once FSDP has loaded a model, for 2 and 4 ranks.
 published  Peaks that others published for other stacks, which give bounds only.
 
 A model marked * was among those whose layers the formulas were derived from.
@@ -16,9 +20,11 @@ import json
 import os
 import random
 import re
+import resource
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from contextlib import ExitStack
 from dataclasses import replace
@@ -30,6 +36,7 @@ os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": 
 warnings.simplefilter("ignore")
 
 import bitsandbytes as bnb  # noqa: E402
+import psutil  # noqa: E402
 import torch  # noqa: E402
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily  # noqa: E402
 from torch.distributed._tools.mem_tracker import MemTracker  # noqa: E402
@@ -38,6 +45,7 @@ from trl.trainer.utils import add_fused_lm_head  # noqa: E402
 
 import hollow  # noqa: E402
 import jobsdk  # noqa: E402
+from jobsdk.folders import size_of  # noqa: E402
 from jobsdk.planning import ledger, memory, timing  # noqa: E402
 from jobsdk.planning.amounts import Amount  # noqa: E402
 from jobsdk.planning.headers import read_shapes  # noqa: E402
@@ -47,7 +55,9 @@ from jobsdk.planning.recipe import Recipe, Setup  # noqa: E402
 from jobsdk.runtime.hosts import Hosts  # noqa: E402
 from jobsdk.runtime.layout import Layout  # noqa: E402
 from jobsdk.training import hardware  # noqa: E402
-from jobsdk.training.loading import add_adapters  # noqa: E402
+from jobsdk.training.loading import add_adapters, load_model  # noqa: E402
+from jobsdk.training.merge import merge_into  # noqa: E402
+from jobsdk.training.sharding import shard  # noqa: E402
 from jobsdk.training.train import build_trainer  # noqa: E402
 
 FITTED = {"mistral-7b", "falcon-7b", "falcon-40b", "mixtral-8x7b", "gemma-2-2b", "qwen3-4b"}
@@ -250,6 +260,47 @@ def _tracked(trainer, held):
     return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
 
 
+def merge(layers=None):
+    if not layers:
+        for count in ("4", "32"):
+            subprocess.run([sys.executable, __file__, "merge", count], check=True)
+        return
+    with tempfile.TemporaryDirectory() as name:
+        folder, changes = Path(name), {"num_hidden_layers": int(layers)}
+        job = jobsdk.Job(model=hollow.save("mistral-7b", folder / "base", **changes), data="unread")
+        add_adapters(AutoModelForCausalLM.from_pretrained(job.model), job).save_pretrained(
+            folder / "a"
+        )
+        began = time.perf_counter()
+        merge_into(job, folder / "base", folder / "a", folder / "merged")
+        size, peak = size_of(folder / "merged"), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(
+        f"{size / 1e9:.1f} GB in {time.perf_counter() - began:.0f} s and {peak / 1e6:.1f} GB of RAM"
+    )
+
+
+def ranks(folder=None):
+    if not folder:
+        with tempfile.TemporaryDirectory() as folder:
+            hollow.save("mistral-7b", Path(folder), num_hidden_layers=4)
+            for count in (2, 4):
+                subprocess.run([*Hosts().python(count), __file__, "ranks", folder], check=True)
+        return
+    torch.distributed.init_process_group("gloo")
+    job, cpu = jobsdk.Job(model=folder, data="unread", method="lora"), torch.device("cpu")
+    before = psutil.Process().memory_info()
+    model = add_adapters(load_model(job, Path(folder), torch.float32, [cpu], Setup("fsdp")), job)
+    shard(model, job, torch.float32, cpu)
+    after = psutil.Process().memory_info()
+    torch.distributed.all_reduce(
+        used := torch.tensor(after.rss - after.shared - before.rss + before.shared)
+    )
+    if not torch.distributed.get_rank():
+        size = 4 * sum(parameter.numel() for parameter in model.parameters())
+        count = torch.distributed.get_world_size()
+        print(f"{count} ranks: {used / 1e9:.1f} GB for a model of {size / 1e9:.1f} GB")
+
+
 def published(path):
     """The plan's whole figure for a GPU, and its range of tokens a second, beside each point."""
     for point in csv.DictReader(Path(path).read_text().splitlines()):
@@ -291,4 +342,5 @@ def _print(name, setting, predicted, measured):
 
 
 if __name__ == "__main__":
-    {"fake": fake, "real": real, "one": one, "published": published}[sys.argv[1]](*sys.argv[2:])
+    modes = (fake, real, one, merge, ranks, published)
+    {mode.__name__: mode for mode in modes}[sys.argv[1]](*sys.argv[2:])

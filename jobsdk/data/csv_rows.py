@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, BinaryIO, Literal
 
@@ -23,10 +23,18 @@ class Header:
     separator: str
     line: int
     """Those above it are a title."""
+    is_spaced: bool = False
+    """Whether a space follows each separator, as a person types it."""
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL
 
     def reader(self, lines: Iterator[str]) -> Any:
-        return csv.reader(lines, delimiter=self.separator, quoting=self.quoting, strict=True)
+        return csv.reader(
+            lines,
+            delimiter=self.separator,
+            quoting=self.quoting,
+            skipinitialspace=self.is_spaced,
+            strict=True,
+        )
 
     def row(self, cells: list[str]) -> dict[str, str] | BadRow:
         if any(map(str.strip, cells[len(self.names) :])):
@@ -47,9 +55,7 @@ def find_header(file: DataFile, is_known: Callable[[list[str]], bool]) -> Header
     lines = list(io.StringIO(file.head.decode("utf-8-sig", "surrogateescape"), newline=""))
     separators = "\t" * (suffix_of(file.name) == ".tsv") + _SEPARATORS
     candidates = [
-        Header(
-            [name.strip() for name in next(csv.reader([line], delimiter=mark), [])], mark, number
-        )
+        _as_header(line, mark, number)
         for number, line in enumerate(lines[:_SEARCHED_LINES], 1)
         for mark in separators
     ]
@@ -68,8 +74,14 @@ def find_header(file: DataFile, is_known: Callable[[list[str]], bool]) -> Header
             list(header.reader(iter(lines[header.line : -1] or lines[header.line :])))
         except csv.Error as error:
             if "end of data" not in str(error):
-                return Header(header.names, "\t", header.line, csv.QUOTE_NONE)
+                return replace(header, quoting=csv.QUOTE_NONE)
     return header
+
+
+def _as_header(line: str, mark: str, number: int) -> Header:
+    names = next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])
+    is_spaced = line.count(mark + " ") == line.count(mark) > 0
+    return Header([name.strip() for name in names], mark, number, is_spaced)
 
 
 def _but(names: list[str], left_out: str) -> list[str]:

@@ -144,7 +144,7 @@ def _names(row: Mapping[str, Any]) -> str:
 def _build(shape: Shape, fields: Mapping[str, Any]) -> Example:
     for name in _FIELDS[shape]:
         if fields.get(name) is None:
-            raise BadRow(f"`{name}` is missing or null, though the file's first row has it.")
+            raise BadRow(f"`{name}` is missing or null, though other rows have it.")
     if shape == "text":
         return Text(_text(fields["text"], "`text`"))
     if shape == "input_ids":
@@ -166,7 +166,9 @@ def _alpaca(fields: Mapping[str, Any]) -> Conversation:
     pairs = _list(fields.get("history") or [], "`history`")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise BadRow("`history` must be a list of [question, answer] pairs.")
-    pairs = [*pairs, ["\n\n".join(filter(str.strip, parts)), fields["output"]]]
+    if not (question := "\n\n".join(filter(str.strip, parts))):
+        raise BadRow("`instruction` is empty, so the answer has no question.")
+    pairs = [*pairs, [question, fields["output"]]]
     turns = (_turns(q, "user") + _turns(a, "assistant") for q, a in pairs)
     return _conversation([], [message for turn in turns for message in turn], fields)
 

@@ -113,6 +113,7 @@ def test_answers_inside_a_prompt_or_with_weight_zero_are_not_learnt():
         (as_bytes(parquet.write_table, [{"text": "a"}])[:-9], "not a whole parquet file"),
         (as_bytes(parquet.write_table, [{"text": "a"}, {"text": None}]), "d.jsonl, row 2"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "preference pairs"),
+        ({"instruction": "", "output": "a"}, "has no question"),
         ({"input_ids": [1, 2.5]}, "whole numbers"),
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "Do not shift"),
         (f"My data\n{ROW}", "line 1: .* no title"),
@@ -159,9 +160,10 @@ CELLS = [Completion("null", "NA"), Completion('a, "b";\nc', "007")]
         ("d.csv", '\ufeffPrompt ;ID;Completion;\r\nnull;1;NA;\r\n;;;\r\n"a, ""b"";\r\nc";2;007;'),
         ("D.CSV", 'My rows, 2027\n\nsep=,\nprompt,completion\n\nnull,NA\n"a, ""b"";\nc",007'),
         ("d.tsv", 'prompt\tcompletion\nnull\tNA\nprompt\tcompletion\n"a, ""b"";\nc"\t007\n'),
+        ("d.csv", 'prompt, completion\nnull, NA\n"a, ""b"";\nc", "007"'),
         ("d.csv.gz", gzip.compress(b'prompt|completion\nnull|NA\n"a, ""b"";\nc"|007\n')),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_cells_are_text_under_any_separator_or_title(name, content):
     assert read(content, name) == CELLS
