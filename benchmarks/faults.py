@@ -135,7 +135,9 @@ def spot_run(job, pick, count, folder):
         run, made = jobsdk.launch(**job, instance_type="ml.m5.xlarge", spot=True, role=aws.role), []
         prefix, seen = run.status().output + "checkpoints/", 0
         while len(made) < count and run.status(with_progress=False).state == "running":
-            steps = [int(step) for step in re.findall(r"checkpoint-(\d+)", str(aws.objects(prefix)))]
+            steps = [
+                int(step) for step in re.findall(r"checkpoint-(\d+)", str(aws.objects(prefix)))
+            ]
             if steps and seen < max(steps) < STEPS - 40:
                 seen = max(steps)
                 for uri in pick.sample(

@@ -88,5 +88,7 @@ def save(name, folder, *, suffix="safetensors", **changes):
         path.write_bytes(len(header).to_bytes(8, "little") + header)
         os.truncate(path, 8 + len(header) + max(t["data_offsets"][1] for t in shard.values()))
         files |= dict.fromkeys(shard, path.name)
-    (folder / f"{stem}.{suffix}.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / f"{stem}.{suffix}.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": files})
+    )
     return folder

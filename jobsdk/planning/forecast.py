@@ -101,6 +101,8 @@ def _forecast(facts: Facts, job: Job, machine: Machine, layout: Layout, length: 
     tokenizer = facts.census.tokenizer_bytes if facts.census else 2 * small_files
     longest = training.high if amounts else MAX_RUNTIME_SECONDS
     saves = disk.saves(job, shapes, tokenizer, schedule, longest)
+    if facts.steps_done:  # it finds the checkpoints of the run before it
+        saves = replace(saves, count=saves.count + disk.KEPT_CHECKPOINTS)
 
     inputs = _inputs(facts, machine, layout)
     store = disk.store(amounts, facts.vocabulary, layout.stores, "scratch")

@@ -71,6 +71,7 @@ def preflight(layout: Layout) -> Work:
     facts = replace(
         examine(job, model, {} if job.script else find_inputs(job, layout)), is_inside=True
     )
+    facts = replace(facts, steps_done=max(checkpoints.steps_in(layout), default=0))
     # Each host decides for itself, so with several all must see the same figures.
     machine = replace(this_machine(_ask_torch(free=len(hosts.names) == 1)), hosts=len(hosts.names))
     found = _require_fit(facts, machine, layout)

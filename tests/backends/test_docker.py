@@ -131,6 +131,8 @@ def test_a_stop_saves_and_a_killed_run_leaves_no_container(boxed):
     assert (output_of(stopped) / f"checkpoints/checkpoint-{status.step}").exists()
     until(lambda: not containers(), 20)
     assert killed.status().state == "failed"
+    assert stopped.resume(max_steps=status.step + 2).wait().step == status.step + 2
+    assert [line["step"] for line in stopped.metrics()].count(10) == 1
 
 
 @pytest.mark.docker

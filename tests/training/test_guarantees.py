@@ -1,6 +1,7 @@
 """What is right by default, checked on the trainer that a job builds."""
 
 import json
+import shutil
 from pathlib import Path
 from uuid import uuid4
 
@@ -14,6 +15,7 @@ import jobsdk
 import tiny
 from jobsdk import InputError, Job, JobsdkError
 from jobsdk.planning.recipe import Setup
+from jobsdk.runtime import checkpoints
 from jobsdk.runtime.layout import Layout
 from jobsdk.training import hardware, loading
 from jobsdk.training.arguments import compute_dtype, typed_trainer_args
@@ -40,7 +42,8 @@ def build(model, job, monkeypatch):
         layout.output_data.mkdir(parents=True)
         layout.checkpoints.mkdir()
         jobsdk.prepare(spec, output=layout.store)
-        return build_trainer(spec, layout, model(family), setup).trainer
+        build.again = lambda: build_trainer(spec, layout, model(family), setup)
+        return build.again().trainer
 
     return build
 
@@ -270,3 +273,29 @@ def test_a_stop_cuts_an_evaluation_short_and_the_checkpoint_owes_it(build, job):
     assert (len(batches), supervisor.stopped) == (1, True)
     manifest = Path(trainer.args.output_dir, "checkpoint-2/jobsdk-checkpoint.json")
     assert "loss" in json.loads(manifest.read_text())["state"]["unwritten"]
+
+    resumed = build.again()
+    resumed.trainer.train(resumed.checkpoint)
+    lines = (manifest.parents[2] / "output/data/metrics.jsonl").read_text().splitlines()
+    logged = [
+        (line["step"], "loss" in line, "eval_loss" in line) for line in map(json.loads, lines)
+    ]
+    assert logged == [(step, True, step % 2 == 0) for step in (1, 2, 3, 4)]
+
+
+def test_a_checkpoint_as_the_first_release_sealed_it_goes_on(build):
+    trainer = build("llama", max_steps=3, save_steps=2)
+    trainer.train()
+    folder = Path(trainer.args.output_dir)
+    shutil.rmtree(folder / "checkpoint-3")
+    manifest = folder / "checkpoint-2/jobsdk-checkpoint.json"
+    kept = ("format", "step", "files", "store_fingerprint", "packed", "job")
+    sealed = {key: json.loads(manifest.read_text())[key] for key in kept}
+    manifest.write_text(json.dumps(sealed | {"format": 1}))
+    layout = Layout(folder.parent, Path("scratch"), "run")
+    unbroken = json.loads(layout.metrics.read_text().splitlines()[-1])
+    checkpoints.restore(layout, Job(**sealed["job"]), sealed["store_fingerprint"])
+    resumed = build.again()
+    resumed.trainer.train(resumed.checkpoint)
+    *_, last = lines = [json.loads(line) for line in layout.metrics.read_text().splitlines()]
+    assert (len(lines), last["loss"], last["tokens"]) == (3, unbroken["loss"], unbroken["tokens"])

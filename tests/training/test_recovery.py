@@ -58,6 +58,7 @@ def test_a_run_goes_on_under_another_placement_but_not_with_other_data_or_settin
     resumed = cli_json("resume", run.id, data=job["data"], processes=2, placement="fsdp")
     assert (resumed["run"], resumed["state"]) == (run.id, "completed")
     assert f"Going on from checkpoint-{step}." in run.logs()
+    assert run.usage()["disk"]["actual"] <= run.usage()["disk"]["predicted"]
     for ours, theirs in zip(run.metrics(), unbroken.metrics(), strict=True):
         assert (ours["step"], ours["tokens"]) == (theirs["step"], theirs["tokens"])
         assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-3)

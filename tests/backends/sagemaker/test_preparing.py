@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import jobsdk
 import tiny
 from jobsdk import InputError, RunFailed
-from jobsdk.planning import facts
+from jobsdk.planning import disk, facts
 from shell import cli_json, require_mounts, until
 
 
@@ -101,3 +102,13 @@ def test_the_cpu_job_is_in_the_plan_and_its_budget(aws, on_s3):
     assert both.cost_usd.low > alone.cost_usd.low
     limits = [plan.request()["StoppingCondition"]["MaxRuntimeInSeconds"] for plan in (alone, both)]
     assert limits[1] < 0.85 * limits[0]
+
+
+def test_a_store_is_copied_to_the_instance_only_if_it_fits(aws, cloud_job, monkeypatch):
+    store = disk.store
+    monkeypatch.setattr(disk, "store", lambda *given: replace(store(*given), size=30 * 10**9))
+    cloud_job |= {"scratch": "s3://data/scratch", "output": "s3://data/out"}
+    aws.put({})
+    for volume, is_copied in ((None, True), (20, False)):
+        request = jobsdk.plan(**cloud_job, volume_size_in_gb=volume).request()
+        assert ("train" in [c["ChannelName"] for c in request["InputDataConfig"]]) == is_copied
