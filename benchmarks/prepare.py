@@ -157,20 +157,20 @@ def store(folder):
     from jobsdk.data.order import row_at
 
     rows = 1100  # as from one chunk
-    shard = ("", rows, rows, rows * MAX_LENGTH)
-    count = int(5e12 / shards.size_of_shard(shard, "<u2")) + 1
-    starts = np.arange(rows + 1, dtype="<u4")
+    tokens, starts = rows * MAX_LENGTH, np.arange(rows + 1, dtype="<u4")
+    block = shards.BLOCK_TOKENS * 17 // 8  # plain, as blocks are that do not compress
+    blocks = np.arange(tokens // shards.BLOCK_TOKENS + 1, dtype="<u4") * block
+    head = starts.tobytes() + (starts * MAX_LENGTH).tobytes() + blocks.tobytes()
+    size = len(head) + int(blocks[-1])
+    count = int(5e12 / size) + 1
     for number in range(count):
         if not number % 50_000:
-            (first := folder / f"{number}.bin").write_bytes(
-                starts.tobytes() + (starts * MAX_LENGTH).tobytes()
-            )
-            os.truncate(first, shards.size_of_shard(shard, "<u2"))
+            (first := folder / f"{number}.bin").write_bytes(head)
+            os.truncate(first, size)
         else:
             os.link(first, folder / f"{number}.bin")
-    np.array([(f"{n}.bin", *shard[1:]) for n in range(count)], shards.ENTRY).tofile(
-        folder / "index"
-    )
+    entries = [(f"{n}.bin", rows, rows, tokens, size) for n in range(count)]
+    np.array(entries, shards.ENTRY).tofile(folder / "index")
     splits = {"train": Split(shards=count, index="index")}
     same = {
         "token_type": "<u2",

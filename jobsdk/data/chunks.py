@@ -18,7 +18,7 @@ from jobsdk.data.inputs import SplitName
 from jobsdk.data.manifest import Counts
 from jobsdk.data.packing import pack
 from jobsdk.data.reading import Rows, objects_of
-from jobsdk.data.shards import TokenType, shard_bytes, size_of_shard
+from jobsdk.data.shards import shard_bytes
 from jobsdk.errors import InputError
 from jobsdk.job import Job
 from jobsdk.planning.limits import Limits
@@ -41,14 +41,9 @@ class Tally(BaseModel):
     bad_rows: list[str] = []
     sample: list[tuple[str, bool]] = []
 
-    def shard_sizes(self, token_type: TokenType) -> dict[str, int]:
-        return {
-            f"{self.name}.{split}.bin": size_of_shard(
-                ("", c.rows, c.documents, c.tokens), token_type
-            )
-            for split, c in self.splits.items()
-            if c.shards
-        }
+    @property
+    def shard_sizes(self) -> dict[str, int]:
+        return {f"{self.name}.{split}.bin": c.size for split, c in self.splits.items() if c.shards}
 
 
 @dataclass
@@ -68,7 +63,7 @@ class ChunkEncoder:
         self, job: Job, limits: Limits, tokenizer: "PreTrainedTokenizerBase", *, is_small: bool
     ) -> None:
         self._job, self._limits, self._is_small = job, limits, is_small
-        self.token_type: TokenType = "<u2" if limits.vocabulary <= 2**16 else "<u4"
+        self.token_type = limits.token_type
         self.plain, self._fast = Encoder(tokenizer), Encoder(tokenizer, fast=True)
 
     def encode(
@@ -87,10 +82,10 @@ class ChunkEncoder:
             parts = {"train": kept, "eval": held}
         shards, digest = {}, hashlib.sha256()
         for name, part in parts.items():
-            tally.splits[name], content = self._shard(part)
+            tally.splits[name], content, flat = self._shard(part)
             if content:
                 shards[name] = content
-                digest.update(name.encode() + content)
+                digest.update(name.encode() + flat)
         tally.digest = digest.hexdigest()
         return tally, shards
 
@@ -160,7 +155,7 @@ class ChunkEncoder:
         del tally.sample[8:]
         return tally
 
-    def _shard(self, examples: list[Encoded]) -> tuple[Counts, bytes]:
+    def _shard(self, examples: list[Encoded]) -> tuple[Counts, bytes, bytes]:
         max_length, counts = self._limits.max_length, Counts(examples=len(examples))
         documents: list[Encoded] = []
         for example in examples:
@@ -172,7 +167,7 @@ class ChunkEncoder:
         for length, count in Counter(len(example.ids) for example in examples).items():
             counts.lengths[length + -length % (1 << max(0, length.bit_length() - 6))] += count
         if not documents:
-            return counts, b""
+            return counts, b"", b""
         lengths = [len(document.ids) for document in documents]
         alone = self._job.packing is False
         rows = [[index] for index in range(len(lengths))] if alone else pack(lengths, max_length)
@@ -184,9 +179,10 @@ class ChunkEncoder:
         counts.tokens, counts.trained_tokens = len(ids), int(np.count_nonzero(trained))
         counts.longest_document = max(lengths)
         lengths = [len(document.ids) for document in documents]
-        return counts, shard_bytes(
-            list(map(len, rows)), lengths, ids.astype(self.token_type), trained
-        )
+        columns = [ids.astype(self.token_type)]
+        content, flat = shard_bytes(list(map(len, rows)), lengths, columns, trained)
+        counts.size = len(content)
+        return counts, content, flat
 
 
 def hold_out(

@@ -9,10 +9,11 @@ from pydantic import BaseModel, Field
 
 from jobsdk.data.folder import Folder
 from jobsdk.data.inputs import MANIFEST, SplitName
-from jobsdk.data.shards import ENTRY, Shard, TokenType, size_of_shard
+from jobsdk.data.shards import ENTRY, TokenType, flat_sizes
 from jobsdk.errors import InputError
 from jobsdk.formats import Versioned
 
+_FLAT_ENTRY = np.dtype(ENTRY.descr[:-1])  # it had no size
 _LARGEST = ("longest_document", "needed_length")
 
 
@@ -24,6 +25,8 @@ class Counts(BaseModel):
     dropped: int = 0
     """Examples of which no answer fits in `max_length`."""
     shards: int = 0
+    size: int = 0
+    """Of the shards, in bytes."""
     rows: int = 0
     documents: int = 0
     tokens: int = 0
@@ -54,20 +57,12 @@ class Split(Counts):
     sources: list[Share] = []
     index: str = ""
     """The file that lists the shards."""
-    listed: list[Shard] = Field(default=[], exclude=True)
+    listed: list[tuple[str, int, int, int]] = Field(default=[], exclude=True)
     """Format 1 listed them here."""
-
-    def entries(self, folder: Folder) -> NDArray[Any]:
-        if not self.index:
-            return np.array(self.listed, ENTRY)
-        content = folder.read(self.index)
-        if len(content) != self.shards * ENTRY.itemsize:
-            raise InputError(f"{folder.location}{self.index} is damaged. Prepare the data again.")
-        return np.frombuffer(content, ENTRY)
 
 
 class Manifest(Versioned):
-    FORMAT: ClassVar[int] = 2
+    FORMAT: ClassVar[int] = 3
 
     fingerprint: str
     """From the shards' contents and the weights: equal fingerprints mean equal rows."""
@@ -77,6 +72,8 @@ class Manifest(Versioned):
     """The template that the conversations were written with, if there were any."""
     stop_token_id: int
     splits: dict[SplitName, Split]
+    is_flat: bool = False
+    """Whether the shards are laid out as in formats 1 and 2."""
     recipe: str = ""
     """From all that the store was made of."""
     settings: dict[str, Any] = Field(default_factory=dict)
@@ -93,21 +90,38 @@ class Manifest(Versioned):
     def of(cls, folder: Folder) -> Self:
         return cls.from_bytes(folder.read(MANIFEST), folder.location + MANIFEST)
 
+    def entries(self, folder: Folder, name: SplitName) -> NDArray[Any]:
+        """A split's shards."""
+        split, kind = self.splits[name], _FLAT_ENTRY if self.is_flat else ENTRY
+        content = (
+            folder.read(split.index) if split.index else np.array(split.listed, kind).tobytes()
+        )
+        if len(content) != split.shards * kind.itemsize:
+            raise InputError(f"{folder.location}{split.index} is damaged. Prepare the data again.")
+        entries = np.frombuffer(content, kind)
+        if not self.is_flat:
+            return entries
+        sized = np.empty(len(entries), ENTRY)
+        sized[list(kind.fields or ())], sized["size"] = (
+            entries,
+            flat_sizes(entries, self.token_type),
+        )
+        return sized
+
     def missing_shard(self, folder: Folder, sizes: dict[str, int]) -> str | None:
         """The first that is not among `sizes` with its whole size."""
-        for split in self.splits.values():
-            for entry in split.entries(folder):
-                name, rows, documents, tokens = entry.item()
-                shard = (name.decode(), rows, documents, tokens)
-                if sizes.get(shard[0]) != size_of_shard(shard, self.token_type):
-                    return str(shard[0])
+        for split in self.splits:
+            for name, *_, size in map(np.void.item, self.entries(folder, split)):
+                if sizes.get(name.decode()) != size:
+                    return str(name.decode())
         return None
 
     @classmethod
     def upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        name, *counted = _FLAT_ENTRY.names or ()
         for split in fields["splits"].values() if fields["format"] == 1 else ():
             shards = split.get("shards", [])
-            split |= {key: sum(shard[key] for shard in shards) for key in ENTRY.names[1:]}  # type: ignore[index]
-            listed = [[shard[key] for key in ENTRY.names or ()] for shard in shards]
+            split |= {key: sum(shard[key] for shard in shards) for key in counted}
+            listed = [[shard[key] for key in (name, *counted)] for shard in shards]
             split |= {"shards": len(shards), "listed": listed}
-        return fields
+        return {"is_flat": fields["format"] < 3} | fields

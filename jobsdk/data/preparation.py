@@ -49,7 +49,7 @@ def prepare_here(
     """`facts` are those `at_length`. `setting` is the one that moves the folder."""
     job, path = facts.job, Path(folder.location)
     if not (folder.is_remote or find_store(folder, facts.recipe)):
-        write = disk.store(facts.amounts(job.max_length or 0), facts.vocabulary, path, setting)
+        write = disk.store(facts.amounts(job.max_length or 0), path, setting)
         disk.check([write], {path: size_of(path / facts.recipe[:12])})
     workers = facts.workers(machine.count_cpus(), machine.ram_limit())
     order = Order(job, facts.model.folder, facts.inputs, folder, facts.recipe, workers)

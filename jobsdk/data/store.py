@@ -14,7 +14,7 @@ from jobsdk.data.inputs import SplitName
 from jobsdk.data.manifest import Manifest
 from jobsdk.data.order import row_at, shares_of
 from jobsdk.data.prefetch import Prefetcher
-from jobsdk.data.shards import Item, read_item
+from jobsdk.data.shards import Item, Shard, ShardReader
 from jobsdk.errors import InputError
 from jobsdk.keys import on_s3
 
@@ -30,7 +30,10 @@ class Store:
             )
         self.split = self.manifest.splits[split]
         self.folder, self.packed, self._seed = folder, packed, seed
-        self._shards = self.split.entries(folder)
+        self._shards = self.manifest.entries(folder, split)
+        self._reader = ShardReader(
+            folder.read_range, self.manifest.token_type, self.manifest.is_flat, {}
+        )
         self._starts = np.zeros(len(self._shards) + 1, np.int64)
         np.cumsum(self._shards["rows" if packed else "documents"], out=self._starts[1:])
         self._prefetcher = Prefetcher(self.at)
@@ -75,14 +78,9 @@ class Store:
     def at(self, position: int) -> Item:
         row = self.row_at(position)
         number = int(self._starts.searchsorted(row, "right")) - 1
-        name, rows, documents, tokens = self._shards[number].item()
-        return read_item(
-            self.folder.read_range,
-            (name.decode(), rows, documents, tokens),
-            self.manifest.token_type,
-            row - int(self._starts[number]),
-            packed=self.packed,
-        )
+        name, *counts = self._shards[number].item()
+        index = row - int(self._starts[number])
+        return self._reader.item(Shard(name.decode(), *counts), index, packed=self.packed)
 
     @property
     def collator(self) -> Callable[[list[Any]], Any]:

@@ -43,7 +43,7 @@ class Summary:
             )
             if counts.shards:
                 self._shards[name].append(
-                    (tally.name, counts.rows, counts.documents, counts.tokens)
+                    Shard(tally.name, counts.rows, counts.documents, counts.tokens, counts.size)
                 )
         self._events.update(tally.events)
         self._digests.append(tally.name + tally.digest)

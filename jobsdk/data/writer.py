@@ -106,7 +106,7 @@ class _Worker:
         if not self._present.get(f"{self._under}{name}.json"):
             return None
         tally = Tally.model_validate_json(self._order.folder.read(f"{self._under}{name}.json"))
-        sizes = tally.shard_sizes(self.encoder.token_type)
+        sizes = tally.shard_sizes
         return (
             tally
             if all(self._present.get(self._under + n) == s for n, s in sizes.items())

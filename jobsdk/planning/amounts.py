@@ -8,10 +8,11 @@ from typing import Self
 import numpy as np
 
 from jobsdk.data.chunks import hold_out
-from jobsdk.data.examples import trained_mask
+from jobsdk.data.examples import Encoded, trained_mask
 from jobsdk.data.inputs import SplitName
 from jobsdk.data.manifest import Split
 from jobsdk.data.packing import pack
+from jobsdk.data.shards import TokenType, as_blocks
 from jobsdk.data.summary import too_long
 from jobsdk.job import Job
 from jobsdk.planning.census import Census, Drawn
@@ -21,6 +22,7 @@ _LEAST_LENGTH = 512
 _PACKED_AT_ONCE = 5000
 _LEAST_LENGTHS = 150
 _SHARD_TOKENS = 2**21
+_STRETCH = 256
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,13 @@ class Amount:
     overlong: int
     """Examples that lose an answer."""
     exact: bool = True
+    store_bytes: int = 0
 
     @classmethod
     def stored(cls, split: Split) -> Self:
         counts = (split.tokens, split.trained_tokens, split.longest_document)
-        return cls(split.examples, split.documents, split.rows, *counts, split.cut + split.dropped)
+        lost = split.cut + split.dropped
+        return cls(split.examples, split.documents, split.rows, *counts, lost, True, split.size)
 
 
 Amounts = dict[SplitName, Amount]
@@ -77,7 +81,9 @@ def estimate(job: Job, census: Census, max_length: int) -> Amounts:
                 for part in (1 - share, share)
             )
         splits = {"train": kept, "eval": held}
-    return {name: _amount(drawn, max_length) for name, drawn in splits.items()}
+    return {
+        name: _amount(drawn, max_length, census.limits.token_type) for name, drawn in splits.items()
+    }
 
 
 def refuse_overlong(job: Job, census: Census, amounts: Amounts, max_length: int) -> None:
@@ -97,7 +103,7 @@ def refuse_overlong(job: Job, census: Census, amounts: Amounts, max_length: int)
         raise too_long(job, max_length, f"{which} examples", None if lost else share, needed)
 
 
-def _amount(drawn: Drawn, max_length: int) -> Amount:
+def _amount(drawn: Drawn, max_length: int, token_type: TokenType) -> Amount:
     documents, weights, overlong = [], [], 0.0
     for example, weight in zip(drawn.examples, drawn.weights, strict=True):
         overlong += weight * (example.needed_length > max_length)
@@ -120,7 +126,16 @@ def _amount(drawn: Drawn, max_length: int) -> Amount:
         longest=longest if drawn.exact else max_length,  # a rare row can fill it
         overlong=round(overlong * by_rows),
         exact=drawn.exact,
+        store_bytes=round(np.dot(lengths, weights) * _bytes_per_token(drawn.examples, token_type)),
     )
+
+
+def _bytes_per_token(examples: list[Encoded], token_type: TokenType) -> float:
+    """From a short stretch of each, since a long text's sample repeats itself. Strangers compress
+    less well together than neighbours do, so this errs on the large side."""
+    stretches = [e.ids[max(0, len(e.ids) - _STRETCH) // 2 :][:_STRETCH] for e in examples]
+    ids = np.concatenate([*stretches, [0]]).astype(token_type)
+    return sum(map(len, as_blocks([ids], np.zeros(len(ids), np.bool_)))) / len(ids)
 
 
 def _rows(lengths: list[int], weights: list[float], max_length: int) -> Iterator[float]:

@@ -40,10 +40,9 @@ class Write(Part):
     """The setting that moves it."""
 
 
-def store(amounts: Amounts, vocabulary: int, folder: Path, setting: str) -> Write:
-    per_token = (2 if vocabulary <= 2**16 else 4) + 1 / 8 + 0.005  # ids, mask and tallies
-    size = sum(
-        (per_token * a.tokens + 8 * a.documents) * (1 if a.exact else _SAMPLING_DOUBT)
+def store(amounts: Amounts, folder: Path, setting: str) -> Write:
+    size = sum(  # with the masks, the tallies and the arrays of starts
+        (a.store_bytes + a.tokens / 50 + 8 * a.documents) * (1 if a.exact else _SAMPLING_DOUBT)
         for a in amounts.values()
     )
     size += _STORE_FILES * len(amounts)

@@ -94,10 +94,6 @@ class Facts:
             size <= COPIED_BYTES and not self.disk_is_short
         )
 
-    @property
-    def vocabulary(self) -> int:
-        return self.census.limits.vocabulary if self.census else self.shapes.vocabulary
-
     def lengths(self, job: Job) -> list[int]:
         """The values that `max_length` may take, the best first."""
         if self.store:

@@ -105,7 +105,7 @@ def _forecast(facts: Facts, job: Job, machine: Machine, layout: Layout, length: 
         saves = replace(saves, count=saves.count + disk.KEPT_CHECKPOINTS)
 
     inputs = _inputs(facts, machine, layout)
-    store = disk.store(amounts, facts.vocabulary, layout.stores, "scratch")
+    store = disk.store(amounts, layout.stores, "scratch")
     if facts.preparer in ("client", "cpu job"):
         store = replace(store, size=store.size * facts.copies_store(store.size), phases=PHASES)
     elif facts.preparer == "nobody":

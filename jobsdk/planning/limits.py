@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from jobsdk.data.shards import TokenType
 from jobsdk.errors import InputError
 from jobsdk.job import Job
 
@@ -22,6 +23,10 @@ class Limits:
     """The job's, or else the usual one."""
     context: int | None
     vocabulary: int
+
+    @property
+    def token_type(self) -> TokenType:
+        return "<u2" if self.vocabulary <= 2**16 else "<u4"
 
 
 def read_limits(job: Job, folder: Path) -> Limits:

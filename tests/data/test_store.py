@@ -1,4 +1,5 @@
 import json
+import struct
 import operator
 from collections import Counter
 from contextlib import nullcontext
@@ -130,31 +131,41 @@ def test_prepare_leaves_other_files_alone(job):
 def test_a_damaged_or_newer_store_is_refused(job):
     assert cli_json("prepare", **job, output="store")["splits"]["train"]["examples"] == 64
     shard, manifest = next(Path("store").glob("*/*.bin")), Path("store/manifest.json")
+    shard.write_bytes(shard.read_bytes()[:-9] + b"scribbled")
+    with pytest.raises(JobsdkError, match="is damaged"):
+        list(jobsdk.open_store("store"))
     shard.write_bytes(shard.read_bytes()[:-1])
     with pytest.raises(JobsdkError, match="cut short"):
         list(jobsdk.open_store("store"))
-    manifest.write_text(manifest.read_text().replace('"format": 2', '"format": 99'))
+    manifest.write_text(manifest.read_text().replace('"format": 3', '"format": 99'))
     with pytest.raises(InputError, match="has format 99"):
         jobsdk.open_store("store")
 
 
-def test_format_1_opens():
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_every_format_opens(version, job):
     """Written out by hand, so that a change to the writer cannot hide one to the format."""
-    Path("a.bin").write_bytes(
-        bytes.fromhex("00000000 02000000  00000000 02000000 05000000")
-        + bytes.fromhex("0700 0800 0900 0a00 0001  58")
-    )
-    shard = {"name": "a.bin", "rows": 1, "documents": 2, "tokens": 5}
-    manifest = {"format": 1, "fingerprint": "f", "token_type": "<u2", "max_length": 8}
-    manifest |= {
-        "chat_template": None,
-        "stop_token_id": 2,
-        "splits": {"train": {"shards": [shard]}},
-    }
-    Path("manifest.json").write_text(json.dumps(manifest))
-    assert list(jobsdk.open_store(".")) == [
+    starts = "00000000 02000000  00000000 02000000 05000000" + " 00000000 0b000000" * (version == 3)
+    Path("old").mkdir()
+    size = Path("old/a.bin").write_bytes(bytes.fromhex(starts + "0700 0800 0900 0a00 0001  58"))
+    split = {"shards": [{"name": "a.bin", "rows": 1, "documents": 2, "tokens": 5}]}
+    if version > 1:
+        counts = (1, 2, 5, size)[: version + 1]
+        Path("old/train.index").write_bytes(struct.pack(f"<44s{len(counts)}I", b"a.bin", *counts))
+        split = {"shards": 1, "index": "train.index", "rows": 1, "documents": 2, "tokens": 5}
+    manifest = {"format": version, "fingerprint": "f", "token_type": "<u2", "max_length": 8}
+    manifest |= {"chat_template": None, "stop_token_id": 2, "splits": {"train": split}}
+    Path("old/manifest.json").write_text(json.dumps(manifest))
+    assert list(jobsdk.open_store("old")) == [
         {"input_ids": [7, 8, 9, 10, 256], "labels": [-100, 8, -100, 10, 256], "seq_lengths": [2, 3]}
     ]
+    assert jobsdk.plan(model=job["model"], data="old").fits
+
+
+def test_the_same_rows_keep_the_fingerprint_that_their_checkpoints_have(job):
+    manifest = jobsdk.prepare(**job, output="store")
+    assert manifest.fingerprint.startswith("dcca8dbee9c88adc")  # as in format 2
+    assert manifest.splits["train"].size < manifest.splits["train"].tokens
 
 
 @pytest.mark.online
