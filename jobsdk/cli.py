@@ -159,6 +159,18 @@ def download(
         _print(as_json, {"run": run_id, "path": path}, path)
 
 
+@app.command()
+def report(
+    run_id: RunId,
+    file: Annotated[str | None, typer.Argument(help="Unset, RUN.html in this folder.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a run's curves, resources and cost as one HTML page, and print its path."""
+    with _reporting_errors(as_json):
+        path = str(jobsdk.attach(run_id).report().save(file or "."))
+        _print(as_json, {"run": run_id, "path": path}, path)
+
+
 @app.command("list")
 def list_runs(as_json: Json = False) -> None:
     """List the runs, the newest first."""
@@ -278,16 +290,6 @@ def _print(as_json: bool, value: object, text: str) -> None:
 
 
 def _print_status(status: "jobsdk.Status", as_json: bool) -> None:
-    from jobsdk.display import describe, table
+    from jobsdk.display import fields, table
 
-    progress = describe(status)
-    fields = {
-        "run": status.run,
-        "state": f"running: {progress}" if status.state == "running" else progress,
-        "model": status.model,
-        "output": status.output,
-        "billed": status.instance_type
-        and f"{status.billed_seconds:,} s on {status.instance_count} x {status.instance_type}",
-        "cause": status.cause,
-    }
-    _print(as_json, asdict(status), table([(k, v) for k, v in fields.items() if v]))
+    _print(as_json, asdict(status), table(fields(status)))

@@ -3,7 +3,7 @@
 import re
 from typing import TYPE_CHECKING
 
-from jobsdk import keys
+from jobsdk import keys, trackers
 from jobsdk.errors import InputError
 from jobsdk.locations import on_hub
 
@@ -66,6 +66,7 @@ def check_combinations(job: "Job") -> None:
         if job.script and key in _TRAINING:
             raise InputError(f"{key} would not reach your script. Set hyperparameters.{key}.")
     _check_data(job)
+    trackers.names(job)
     if job.from_scratch and job.method != "full":
         raise InputError(f"from_scratch trains every weight, so remove method={job.method}.")
     if job.revision and not job.from_hub:

@@ -1,5 +1,6 @@
-"""Progress for a person who waits: one live line on a screen, and a few plain lines in a file."""
+"""Progress for a person who waits: a bar on a screen or in a notebook, a few lines in a file."""
 
+import html
 import sys
 import time
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 from tqdm import tqdm
 
-from jobsdk.progress import NOTE_PREFIX
+from jobsdk.progress import NOTE_PREFIX, in_notebook, is_watched
 from jobsdk.status import Status
 
 if TYPE_CHECKING:
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 _PLAIN_LINE_SECONDS = 10
 _UNITS = ((86400, "days", 10), (3600, "h", 2), (60, "min", 2), (1, "s", 0))  # each from so many on
+# The classes keep MathJax from reading the text between two dollar signs as a formula.
+HTML_BLOCK = '<div class="tex2jax_ignore mathjax_ignore">{}</div>'
 
 
 def describe(status: Status) -> str:
@@ -39,6 +42,46 @@ def describe(status: Status) -> str:
     return "  ".join(parts)
 
 
+def fields(status: Status) -> list[tuple[str, str]]:
+    progress = describe(status)
+    rows = {
+        "run": status.run,
+        "state": f"running: {progress}" if status.state == "running" else progress,
+        "model": status.model,
+        "output": status.output,
+        "billed": status.instance_type
+        and f"{status.billed_seconds:,} s on {status.instance_count} x {status.instance_type}",
+        "cause": status.cause,
+    }
+    return [(name, text) for name, text in rows.items() if text]
+
+
+def share_done(status: Status) -> float | None:
+    """Of the training, or of a phase before it. None where that is not known."""
+    if status.state == "completed":
+        return 1
+    if status.steps:
+        return min((status.step or 0) / status.steps, 1)
+    return None if status.percent is None else status.percent / 100
+
+
+def as_html(status: Status) -> str:
+    return HTML_BLOCK.format(html_table(fields(status)))
+
+
+def html_table(rows: Sequence[Sequence[str]]) -> str:
+    """Names and their values or, with more columns, a table whose first row is its head."""
+    lines = []
+    for number, cells in enumerate(rows):
+        tags = ["th", *["th" if not number and len(cells) > 2 else "td"] * (len(cells) - 1)]
+        marked = (
+            f'<{tag} style="text-align: left">{html.escape(cell)}</{tag}>'
+            for tag, cell in zip(tags, cells, strict=True)
+        )
+        lines.append(f"<tr>{''.join(marked)}</tr>")
+    return f"<table>{''.join(lines)}</table>"
+
+
 def duration(seconds: "float | Range") -> str:
     """As `40 min` or `1.5 to 3.2 h`."""
     ends = [seconds] if isinstance(seconds, int | float) else [seconds.low, seconds.high]
@@ -57,33 +100,79 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+class _Lines:
+    """For a file or a pipe: each new stage, and else a line every few seconds."""
+
+    def __init__(self) -> None:
+        self._stage: object = None
+        self._printed = 0.0
+
+    def draw(self, status: Status, line: str) -> bool:
+        stage = (status.state, status.phase, status.loss is None)
+        if stage == self._stage and time.monotonic() - self._printed < _PLAIN_LINE_SECONDS:
+            return False
+        print(line, file=sys.stderr)
+        self._stage, self._printed = stage, time.monotonic()
+        return True
+
+    def close(self) -> None:
+        pass
+
+
+class _TerminalBar:
+    def __init__(self) -> None:
+        self._bar = tqdm(total=1, bar_format="{desc}", dynamic_ncols=True)
+
+    def draw(self, status: Status, line: str) -> bool:
+        share = share_done(status)
+        self._bar.n = share or 0
+        self._bar.bar_format = "{desc}" if share is None else "|{bar:12}| {desc}"
+        self._bar.set_description_str(line)
+        return True
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+class _NotebookBar:
+    """One output that is drawn over. It needs no widgets, so it shows in a saved notebook too."""
+
+    def __init__(self) -> None:
+        from IPython.display import DisplayHandle
+
+        self._handle = DisplayHandle()
+        self._send = self._handle.display
+
+    def draw(self, status: Status, line: str) -> bool:
+        share = share_done(status)
+        value = "" if share is None and status.state == "running" else f' value="{share or 0:.3f}"'
+        bar = f'<progress{value} style="width: 14em; vertical-align: middle"></progress>'
+        text = html.escape(line).replace("  ", " &middot; ")
+        self._send({"text/html": HTML_BLOCK.format(f"{bar} {text}"), "text/plain": line}, raw=True)
+        self._send = self._handle.update
+        return True
+
+    def close(self) -> None:
+        pass
+
+
 class ProgressDisplay:
     def __init__(self) -> None:
-        self._live = sys.stderr.isatty() or "ipykernel" in sys.modules
-        self._bar = tqdm(bar_format="{desc}", disable=not self._live, dynamic_ncols=True)
-        self._stage: object = None
+        kind = _NotebookBar if in_notebook() else _TerminalBar if is_watched() else _Lines
+        self._view = kind()
         self._line = ""
-        self._printed = 0.0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._bar.close()
+        self._view.close()
 
     def show(self, status: Status, new_log: str) -> None:
+        # A notebook paints standard error red.
+        stream = sys.stdout if in_notebook() else sys.stderr
         for entry in new_log.splitlines():
             if entry.startswith(NOTE_PREFIX):
-                tqdm.write(entry.removeprefix(NOTE_PREFIX), file=sys.stderr)
-        line = describe(status)
-        if line == self._line:
-            return
-        stage = (status.state, status.phase, status.loss is None)
-        if self._live:
-            self._bar.set_description_str(line)
-        elif stage != self._stage or time.monotonic() - self._printed >= _PLAIN_LINE_SECONDS:
-            print(line, file=sys.stderr)
-            self._printed = time.monotonic()
-        else:
-            return
-        self._stage, self._line = stage, line
+                tqdm.write(entry.removeprefix(NOTE_PREFIX), file=stream)
+        if (line := describe(status)) != self._line and self._view.draw(status, line):
+            self._line = line

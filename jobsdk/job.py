@@ -245,10 +245,6 @@ class Job(BaseModel):
             else dict.fromkeys([value] if isinstance(value, str) else value)
         )
 
-    @property
-    def reports_to_wandb(self) -> bool:
-        return "wandb" in str(self.trainer_args.get("report_to"))
-
     def replace(self, **settings: Any) -> Self:
         """A copy with some settings changed, checked like a new job."""
         return type(self)(**self.model_dump(exclude_unset=True) | keys.normalise(settings))

@@ -1,6 +1,5 @@
 """A plan for people and programs: one screen of text, a notebook's tables, or JSON."""
 
-import html
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 
-from jobsdk.display import dollars, duration, table
+from jobsdk.display import HTML_BLOCK, dollars, duration, html_table, table
 from jobsdk.planning.disk import HEADROOM
 from jobsdk.planning.forecast import Forecast
 from jobsdk.planning.instances import PRICES_DATED
@@ -36,23 +35,7 @@ def as_text(plan: "Plan") -> str:
 
 
 def as_html(plan: "Plan") -> str:
-    def row(cells: tuple[str, ...], *, heads: bool) -> str:
-        tags = ["th", *["th" if heads else "td"] * (len(cells) - 1)]
-        marked = (
-            f'<{tag} style="text-align: left">{html.escape(cell)}</{tag}>'
-            for tag, cell in zip(tags, cells, strict=True)
-        )
-        return f"<tr>{''.join(marked)}</tr>"
-
-    tables = (
-        "".join(
-            row(cells, heads=not number and len(cells) > 2) for number, cells in enumerate(rows)
-        )
-        for rows in _tables(plan)
-    )
-    # The classes keep MathJax from reading the text between two dollar signs as a formula.
-    shown = "".join(f"<table>{rows}</table>" for rows in tables if rows)
-    return f'<div class="tex2jax_ignore mathjax_ignore">{shown}</div>'
+    return HTML_BLOCK.format("".join(html_table(rows) for rows in _tables(plan) if rows))
 
 
 def warn(plan: "Plan") -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jobsdk import plan_view
+from jobsdk import plan_view, trackers
 from jobsdk.backends import output
 from jobsdk.backends.records import Record, new_run_id
 from jobsdk.combinations import MAX_RUNTIME_SECONDS
@@ -221,6 +221,7 @@ def _as_given(settings: dict[str, Any], run: Run) -> dict[str, Any]:
 
 
 def _plan_here(job: Job, resumed: str = "", steps_done: int = 0) -> Plan:
+    trackers.check_here(job)
     facts = replace(gather(job, OWN_LOGIN), steps_done=steps_done)
     if job.hub_model_id:
         check_repository(job, OWN_LOGIN)

@@ -72,7 +72,7 @@ class Meter:
         self._done = 0.0
         self._began = self._reported = time.monotonic()
         self._bar = None
-        if sys.stderr.isatty():
+        if is_watched():
             from tqdm import tqdm
 
             tqdm.monitor_interval = 0  # no thread, since its process may fork
@@ -92,6 +92,16 @@ class Meter:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+
+
+def in_notebook() -> bool:
+    """Jupyter's kernel, on which Colab's and Studio's are built, has replaced the stream."""
+    return type(sys.stderr).__module__.startswith("ipykernel")
+
+
+def is_watched() -> bool:
+    """Whether a line on standard error can be drawn over."""
+    return sys.stderr.isatty() or in_notebook()
 
 
 def note(sentence: str) -> None:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jobsdk.backends.local import LocalRun
 from jobsdk.backends.protocol import Backend
@@ -18,6 +18,9 @@ from jobsdk.errors import InputError, JobsdkError, RunFailed, Unreachable, did_y
 from jobsdk.keys import on_s3
 from jobsdk.remedies import with_remedy
 from jobsdk.status import Status
+
+if TYPE_CHECKING:
+    from jobsdk.report.page import Report
 
 _PATIENCE_SECONDS = 600
 _SEARCHED_LINES = 200
@@ -44,6 +47,12 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.id} on {self._record.job['backend']}>"
+
+    def _repr_html_(self) -> str | None:
+        try:
+            return self.status()._repr_html_()
+        except JobsdkError:  # the notebook then shows the plain form
+            return None
 
     def status(self, *, with_progress: bool = True) -> Status:
         """Without progress, a SageMaker job's log is not fetched."""
@@ -101,7 +110,7 @@ class Run:
         while True:
             try:
                 status = self.status()
-                new = self._backend.read_log(position)
+                new = self._backend.read_log(position, refresh=False)
             except Unreachable:  # the job goes on while a laptop sleeps or AWS throttles
                 if time.monotonic() - answered > _PATIENCE_SECONDS:
                     raise
@@ -118,12 +127,23 @@ class Run:
 
     def metrics(self) -> list[dict[str, float]]:
         """One record per logged step, with `step` and `loss`."""
-        return self._backend.read_metrics()
+        return [json.loads(line) for line in self._backend.read_metrics().splitlines()]
 
     def usage(self) -> dict[str, Any] | None:
         """Predicted against actual disk, RAM, GPU memory and time. None until the run has ended."""
         content = self._backend.read_usage()
         return json.loads(content) if content else None
+
+    def report(self, path: str | os.PathLike[str] | None = None) -> "Report":
+        """One HTML page on the run so far, which a notebook shows. It is saved to `path`, if
+        given."""
+        from jobsdk.report.findings import gather
+        from jobsdk.report.page import Report
+
+        report = Report.of(gather(self, self._backend, self._record.job))
+        if path is not None:
+            report.save(path)
+        return report
 
     def stop(self) -> Status:
         """End the run and wait for that. It gets 120 s to finish its step and save a checkpoint."""

@@ -31,3 +31,8 @@ class Status(Progress):
     """Over all instances. Spot's saving shows here, as less time than the job took."""
     cost_usd: float | None = None
     """An estimate: the billed time at AWS's price at launch, or else at a dated US price."""
+
+    def _repr_html_(self) -> str:
+        from jobsdk.display import as_html
+
+        return as_html(self)

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from jobsdk.aws.clients import Aws, Denied, Refused, explained
 from jobsdk.errors import InputError, JobsdkError
+from jobsdk.progress import is_watched
 
 
 def split(uri: str) -> tuple[str, str]:
@@ -83,7 +84,8 @@ def upload(
 
 @contextmanager
 def progress_bar(what: str, total: int) -> Iterator[Callable[[int], Any]]:
-    with tqdm(desc=what, total=total, unit="B", unit_scale=True, mininterval=1) as bar:
+    pause = 1 if is_watched() else 30
+    with tqdm(desc=what, total=total, unit="B", unit_scale=True, mininterval=pause) as bar:
         yield bar.update
 
 

@@ -1,7 +1,6 @@
 """A run on this machine, plain or in Docker, as any process can see it."""
 
 import fcntl
-import json
 import mmap
 import os
 import shutil
@@ -17,7 +16,7 @@ from jobsdk.errors import InputError, JobsdkError
 from jobsdk.folders import filling
 from jobsdk.progress import PROGRESS_PREFIX, Progress
 from jobsdk.runtime import outcome
-from jobsdk.runtime.layout import Layout
+from jobsdk.runtime.layout import HISTORY, Layout
 from jobsdk.status import State, Status
 
 STOP_SECONDS = 120  # as on SageMaker
@@ -40,7 +39,6 @@ class LocalRun:
         self.alive = record.folder / "alive"
         scratch = output.scratch_folder(record.job["scratch"], self.output)
         self.layout = Layout(record.folder / "root", scratch, record.id)
-        self._metrics = self.output / self.layout.metrics.name
 
     def status(self, *, with_progress: bool = True) -> Status:
         running = self._is_alive()  # first: a job writes its ending before it lets go of the lock
@@ -98,23 +96,31 @@ class LocalRun:
         with self.log.open() as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as log:
             return Progress.last_in(log)
 
-    def read_log(self, start: int) -> bytes:
+    def read_log(self, start: int, *, refresh: bool = True) -> bytes:
         if not self.log.exists():
             return b""
         with self.log.open("rb") as file:
             file.seek(start if start >= 0 else max(0, self.log.stat().st_size + start))
             return file.read()
 
-    def read_metrics(self) -> list[dict[str, float]]:
-        if output.owner(self.output) != self.record.id or not self._metrics.exists():
-            return []
-        *whole_lines, _ = self._metrics.read_bytes().split(b"\n")
-        return [json.loads(line) for line in whole_lines]
+    def read_metrics(self) -> bytes:
+        content = self._read_result(self.layout.metrics.name) or b""
+        return content[: content.rfind(b"\n") + 1]
 
     def read_usage(self) -> bytes | None:
-        path = self.output / self.layout.usage.name
-        is_own = output.owner(self.output) == self.record.id and not self._is_alive()
-        return path.read_bytes() if is_own and path.exists() else None
+        return None if self._is_alive() else self._read_result(self.layout.usage.name)
+
+    def read_history(self) -> bytes | None:
+        return self._read_result(HISTORY)
+
+    def read_rollbacks(self) -> bytes | None:
+        return self._read_result(self.layout.rollbacks.relative_to(self.layout.root))
+
+    def _read_result(self, name: str | Path) -> bytes | None:
+        with suppress(FileNotFoundError):
+            if output.owner(self.output) == self.record.id:
+                return (self.output / name).read_bytes()
+        return None
 
     def stop(self) -> None:
         deadline = time.monotonic() + STOP_SECONDS

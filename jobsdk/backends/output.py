@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jobsdk.errors import InputError
 from jobsdk.folders import holds_data, make_folder
+from jobsdk.runtime.layout import HISTORY
 
 DEFAULT_PARENT = Path("outputs")
 _OWNER = ".jobsdk-run"
@@ -54,6 +55,8 @@ def claim(output: Path, run_id: str, *, again: bool = False) -> Iterator[int]:
             refuse_if_used(output)
         if owner(output):  # a run that has ended
             (output / "usage.json").unlink(missing_ok=True)
+            if owner(output) != run_id:
+                (output / HISTORY).unlink(missing_ok=True)
         if owner(output) != run_id:
             file.truncate(0)
             file.write(run_id)

@@ -15,6 +15,9 @@ KEPT_STORES = "JOBSDK_KEPT_STORES"
 """An s3:// prefix under which the job looks for its store, and leaves it for the next."""
 PREPARE_TO = "JOBSDK_PREPARE_TO"
 """Set for a job that only prepares the data: the store's place on S3."""
+KEEP_IN_CHECKPOINTS = "JOBSDK_KEEP_IN_CHECKPOINTS"
+"""Set where no other folder is kept until the job ends. A script has that folder to itself."""
+HISTORY = "jobsdk-history.json"
 _STORE = "JOBSDK_STORE"
 
 
@@ -80,6 +83,15 @@ class Layout:
     @property
     def usage(self) -> Path:
         return self.output_data / "usage.json"
+
+    @property
+    def lasting(self) -> Path:
+        """For what can be read while the job runs, and outlives an interruption."""
+        return self.checkpoints if KEEP_IN_CHECKPOINTS in os.environ else self.output_data
+
+    @property
+    def history(self) -> Path:
+        return self.lasting / HISTORY
 
     @property
     def worker_reports(self) -> Path:

@@ -8,9 +8,8 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.util import find_spec
 
-from jobsdk import publishing
+from jobsdk import publishing, trackers
 from jobsdk.data import report
 from jobsdk.data.folder import Folder
 from jobsdk.data.inputs import find_inputs, store_among
@@ -46,6 +45,7 @@ class Work:
     hosts: Hosts
     machine: Machine
     forecast: Forecast
+    recorder: Recorder
 
     @property
     def job(self) -> Job:
@@ -53,10 +53,9 @@ class Work:
 
     def run(self, *phases: Callable[["Work"], None]) -> None:
         """Each in turn, with a record of what they took."""
-        recorder = Recorder(self.layout, self.forecast, self.facts.model)
-        with recorder.recording(write=not self.hosts.rank):
+        with self.recorder.recording(write=not self.hosts.rank):
             for phase in phases:
-                with recorder.phase(phase.__name__):
+                with self.recorder.phase(phase.__name__):
                     phase(self)
 
 
@@ -85,7 +84,7 @@ def preflight(layout: Layout) -> Work:
         _check_trainer(facts, layout)
     for folder in (layout.model, layout.checkpoints, layout.output_data):
         folder.mkdir(parents=True, exist_ok=True)
-    return Work(facts, layout, hosts, machine, found)
+    return Work(facts, layout, hosts, machine, found, Recorder(layout, found, facts.model))
 
 
 def _require_fit(facts: Facts, machine: Machine, layout: Layout) -> Forecast:
@@ -109,8 +108,10 @@ def _check_trainer(facts: Facts, layout: Layout) -> None:
     if job.trainer_args and (facts.missing_bytes or facts.data_bytes > _QUICK_DATA_BYTES):
         check = "jobsdk.training.arguments:check_trainer_args"
         run_workers(check, job, layout, facts.model.folder, Hosts(), Setup())
-    if job.reports_to_wandb and not find_spec("wandb"):
-        packages.install(packages.resolve("wandb"), layout.packages)
+    os.environ.update(trackers.variables(job, layout) | dict(os.environ))
+    if missing := trackers.missing_packages(job, os.environ):
+        Progress(phase="install").report()
+        packages.install(packages.resolve(*missing), layout.packages)
         container.prepend(os.environ, "PYTHONPATH", layout.packages)
 
 
@@ -133,6 +134,7 @@ def prepare(work: Work) -> None:
     Progress(phase="prepare").report()
     folder = Folder(work.layout.store, work.job.region)
     manifest = work.facts.store or _make_store(work, folder)
+    work.recorder.note_data(manifest)
     for line in report.describe(manifest):
         note(line)
 
@@ -162,13 +164,16 @@ def train(work: Work) -> None:
     # The data's size is exact by now, and a download takes long enough for the disk to change.
     manifest = Manifest.of(Folder(work.layout.store, work.job.region))
     facts = replace(work.facts, missing_bytes=0, store=manifest)
-    setup = _require_fit(facts, work.machine, work.layout).fit.recipe.setup
+    found = _require_fit(facts, work.machine, work.layout)
+    setup = found.fit.recipe.setup
     folder = work.layout.initial_model if work.job.from_scratch else facts.model.folder
     hosts, ending = work.hosts, Ending.AGAIN
     while ending is Ending.AGAIN:
         Progress(phase="load").report()
         if not hosts.rank:  # the others' deletions would reach S3 too
             checkpoints.restore(work.layout, work.job, manifest.fingerprint)
+            first_step = max(checkpoints.steps_in(work.layout), default=0)
+            work.recorder.note_training(first_step, found.schedule.steps)
         ending = run_workers(
             "jobsdk.training.train:train", work.job, work.layout, folder, hosts, setup
         )

@@ -1,4 +1,5 @@
-"""`usage.json`: what the ledger predicted for a run, against what the run took."""
+"""`usage.json`: what the ledger predicted for a run, against what the run took. On the way,
+the same figures go to the run's history."""
 
 import json
 import os
@@ -13,7 +14,10 @@ import psutil
 from pydantic import BaseModel
 from rich.filesize import decimal
 
+from jobsdk.data import report
+from jobsdk.data.manifest import Manifest
 from jobsdk.display import duration
+from jobsdk.errors import InputError
 from jobsdk.folders import size_of
 from jobsdk.formats import Versioned, publish
 from jobsdk.planning.forecast import Forecast
@@ -21,9 +25,11 @@ from jobsdk.planning.ledger import peak
 from jobsdk.planning.model import ModelFiles
 from jobsdk.planning.timing import Range
 from jobsdk.progress import note
+from jobsdk.runtime.history import DataReport, History, Restart, Sample
 from jobsdk.runtime.layout import Layout
 
 _SAMPLE_SECONDS = 0.2
+_SAVE_SECONDS = (1, 60)  # between saves of the history, at first and in a long run
 # The job's own phases, by those of the ledger that they hold.
 _PHASES = {
     "start": ("start",),
@@ -70,6 +76,27 @@ class Recorder:
         self._process = psutil.Process()
         self._seconds = {"start": time.time() - self._process.create_time()}
         self._ram = 0
+        self._history = history = History()
+        with suppress(InputError):
+            self._history = history = History.load(layout.history)
+            history.restarts.append(Restart(seconds=history.seconds))
+        self._began = time.monotonic() - self._seconds["start"] - history.seconds
+        history.planned = {"disk": peak(forecast.writes).size}
+        if forecast.amounts:  # what a script needs is not known
+            history.planned |= {"ram": peak(forecast.fit.ram).size}
+            history.planned |= {"gpu": peak(forecast.fit.gpu).size}
+            expected = forecast.total_seconds
+            history.planned_seconds = history.planned_seconds or (expected.low, expected.high)
+
+    def note_data(self, manifest: Manifest) -> None:
+        self._history.data = DataReport(lines=report.describe(manifest), sample=manifest.sample)
+        self._history.task = "sft" if manifest.chat_template else "text"
+
+    def note_training(self, first_step: int, steps: int) -> None:
+        """A later call follows a rollback, which has a record of its own."""
+        self._history.steps = steps
+        if (restarts := self._history.restarts) and restarts[-1].step is None:
+            restarts[-1].step = first_step
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -82,35 +109,57 @@ class Recorder:
     @contextmanager
     def recording(self, *, write: bool) -> Iterator[None]:
         """A run that fails or is stopped is recorded too, as far as it came."""
+        if not write:
+            yield
+            return
         ended, completed = threading.Event(), False
-        threading.Thread(target=self._watch_ram, args=[ended], daemon=True).start()
+        shutil.rmtree(self._layout.worker_reports, ignore_errors=True)  # of a run that was killed
+        watcher = threading.Thread(target=self._watch, args=[ended], daemon=True)
+        watcher.start()
         try:
             yield
             completed = True
         finally:
             ended.set()
+            watcher.join()
             with suppress(OSError):
-                if write:
-                    self._write(completed)
+                self._write(completed)
 
-    def _watch_ram(self, ended: threading.Event) -> None:
-        while not ended.is_set():
+    def _watch(self, ended: threading.Event) -> None:
+        ram, due, is_last = 0, 0.0, False
+        while not is_last:
+            is_last = ended.wait(_SAMPLE_SECONDS * bool(due))
             with suppress(psutil.Error):
                 family = [self._process, *self._process.children(recursive=True)]
                 # Without mapped files, which the system takes back when it needs to.
                 used = (each.memory_info() for each in family)
-                self._ram = max(self._ram, sum(u.rss - getattr(u, "shared", 0) for u in used))
-            ended.wait(_SAMPLE_SECONDS)
+                ram = max(ram, sum(u.rss - getattr(u, "shared", 0) for u in used))
+            self._ram = max(self._ram, ram)
+            if (now := time.monotonic()) >= due or is_last:
+                seconds, (soonest, latest) = now - self._began, _SAVE_SECONDS
+                with suppress(OSError):
+                    disk, gpu = self._disk(), self._workers_peak("gpu")
+                    self._history.add(Sample(round(seconds, 1), disk, ram, gpu))
+                    self._history.save(self._layout.history)
+                # Measuring a store of many shards must not take a core from the training.
+                pause = max(soonest, min(seconds / 100, latest), 100 * (time.monotonic() - now))
+                ram, due = 0, now + pause
+
+    def _workers_peak(self, name: str) -> int:
+        reports = self._layout.worker_reports.glob("*.json")
+        return max((json.loads(path.read_bytes()).get(name, 0) for path in reports), default=0)
+
+    def _disk(self, while_saving: int = 0) -> int:
+        layout = self._layout
+        results = sum(map(size_of, (layout.checkpoints, layout.model, layout.adapter)))
+        store = size_of(Path(layout.store)) if self._forecast.store_bytes and layout.store else 0
+        model = self._missing - self._model.missing_bytes + size_of(layout.initial_model)
+        return model + store + max(while_saving, results)
 
     def _write(self, completed: bool) -> None:
         layout, found = self._layout, self._forecast
-        reports = [json.loads(path.read_bytes()) for path in layout.worker_reports.glob("*.json")]
+        gpu, disk = self._workers_peak("gpu"), self._disk(self._workers_peak("checkpoints"))
         shutil.rmtree(layout.worker_reports, ignore_errors=True)
-        gpu, saving = (max((r[key] for r in reports), default=0) for key in ("gpu", "checkpoints"))
-        at_end = sum(map(size_of, (layout.checkpoints, layout.model, layout.adapter)))
-        store = size_of(Path(layout.store)) if found.store_bytes and layout.store else 0
-        disk = self._missing - self._model.missing_bytes + store + max(saving, at_end)
-        disk += size_of(layout.initial_model)
 
         def seconds(phases: tuple[str, ...], actual: float) -> Seconds:
             expected = sum((found.seconds.get(phase, Range()) for phase in phases), Range())

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import time
 from pathlib import Path
 from statistics import fmean
@@ -12,13 +13,21 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 from jobsdk.errors import JobsdkError
 from jobsdk.progress import REPORT_SECONDS, Progress, log_metrics
 from jobsdk.runtime.checkpoints import RunState
+from jobsdk.runtime.layout import Layout
+from jobsdk.runtime.usage import report_worker
+from jobsdk.training import hardware
 
-_KEPT = ("loss", "grad_norm", "learning_rate", "mean_token_accuracy", "entropy", "eval_loss")
+# Every score of an evaluation is kept. Its timings would differ between equal runs.
+_KEPT = re.compile(
+    r"loss|grad_norm|learning_rate|mean_token_accuracy|entropy|rewards/\w+"
+    r"|eval_(?!runtime|\w+_per_second|\w+_time$|num_tokens).+"
+)
 
 
 class Reporting(TrainerCallback):
-    def __init__(self, run: RunState, metrics: Path, steps_per_epoch: float) -> None:
-        self._run, self._metrics, self._steps_per_epoch = run, metrics, steps_per_epoch
+    def __init__(self, run: RunState, layout: Layout, steps_per_epoch: float) -> None:
+        self._run, self._layout, self._steps_per_epoch = run, layout, steps_per_epoch
+        self._metrics, self._gpu_bytes = layout.metrics, 0
         self._latest: dict[str, float] = {}
         self._first_step = 0
         self._began = self._reported = time.monotonic()
@@ -42,7 +51,7 @@ class Reporting(TrainerCallback):
         self, _: Any, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **__: Any
     ) -> None:
         run, step = self._run, state.global_step
-        figures = {name: logs[name] for name in _KEPT if name in logs}
+        figures = {name: value for name, value in logs.items() if _KEPT.fullmatch(name)}
         if not math.isfinite(figures.get("eval_loss", 0)):
             raise JobsdkError(
                 f"The eval_loss is {figures['eval_loss']} at step {step}, so training has "
@@ -77,6 +86,9 @@ class Reporting(TrainerCallback):
         self._reported = time.monotonic()
         step, steps, run = state.global_step, state.max_steps, self._run
         elapsed, done = self._reported - self._began, step - self._first_step
+        if (gpu_bytes := hardware.peak_gpu_bytes()) > self._gpu_bytes:
+            self._gpu_bytes = gpu_bytes
+            report_worker(self._layout, gpu=gpu_bytes)
         if state.is_world_process_zero:
             Progress(
                 phase="train",

@@ -133,6 +133,7 @@ def test_a_stop_saves_and_a_killed_run_leaves_no_container(boxed):
     assert killed.status().state == "failed"
     assert stopped.resume(max_steps=status.step + 2).wait().step == status.step + 2
     assert [line["step"] for line in stopped.metrics()].count(10) == 1
+    assert f"Restart: it went on from step {status.step:,}." in stopped.report().html
 
 
 @pytest.mark.docker

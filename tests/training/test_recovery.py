@@ -92,3 +92,6 @@ def test_a_poisoned_row_is_left_out_from_the_last_healthy_checkpoint_on(job):
         60 - back_to
     )
     assert all(0 < line["loss"] < 10 for line in run.metrics())
+    page = run.report().html
+    assert f"at step {bad_step} the loss was nan. It went back to step {back_to}," in page
+    assert "Restart" not in page

@@ -18,6 +18,7 @@ class CloudLog:
         self._tokens: dict[str, str] = {}
         self._denied = False
         self.content = bytearray()
+        self.has_answered = False
 
     def update(self) -> bool:
         """Add what is new, and say whether that was all. What is missed comes the next time."""
@@ -43,6 +44,7 @@ class CloudLog:
         finally:
             for _, line in sorted(events, key=lambda event: event[0]):
                 self.content += line.encode(errors="replace") + b"\n"
+        self.has_answered = True
         return True
 
     def _read(self, stream: str, events: list[tuple[int, str]]) -> None:

@@ -14,7 +14,7 @@ from jobsdk.job import Job
 from jobsdk.planning.code import ENTRY_SCRIPT
 from jobsdk.progress import LOG_METRICS, METRICS_PREFIX
 from jobsdk.runtime import container, deadline, tokens
-from jobsdk.runtime.layout import DEFAULT_ROOT, KEPT_STORES, PREPARE_TO
+from jobsdk.runtime.layout import DEFAULT_ROOT, KEEP_IN_CHECKPOINTS, KEPT_STORES, PREPARE_TO
 
 MODEL = "JOBSDK_MODEL"
 """Names the model to a machine that has only the job's description."""
@@ -55,6 +55,8 @@ def build_request(job: Job, booking: Booking) -> dict[str, Any]:
     environment = (
         job.environment | container.variables() | {LOG_METRICS: "1", MODEL: job.model[-512:]}
     )
+    if not job.script:
+        environment[KEEP_IN_CHECKPOINTS] = "1"
     if not (job.script or job.enable_network_isolation):
         environment[KEPT_STORES] = booking.stores
     if offer.live_price and offer.usd_per_hour:

@@ -1,6 +1,5 @@
 """A training job, as any machine with access to the account can see it."""
 
-import json
 import re
 import time
 from contextlib import suppress
@@ -24,6 +23,7 @@ from jobsdk.planning.instances import instances
 from jobsdk.progress import METRICS_PREFIX, Progress
 from jobsdk.remedies import with_remedy
 from jobsdk.runtime import deadline
+from jobsdk.runtime.layout import HISTORY
 from jobsdk.status import State, Status
 
 _STATES: dict[str, State] = {"Completed": "completed", "Failed": "failed", "Stopped": "stopped"}
@@ -101,31 +101,47 @@ class SageMakerRun:
         prefix = job.get("OutputDataConfig", {}).get("S3OutputPath")
         return f"{prefix.rstrip('/')}/{self.record.id}/" if prefix else ""
 
-    def read_log(self, start: int) -> bytes:
-        if not (self._log_is_final or self._log.update() or self._log.content):
+    def read_log(self, start: int, *, refresh: bool = True) -> bytes:
+        if refresh and not self._log_is_final:
+            self._log.update()
+        if not (self._log.has_answered or self._log.content):
             raise Unreachable("CloudWatch Logs is not answering. Try again.")
         return bytes(self._log.content[start:])
 
-    def read_metrics(self) -> list[dict[str, float]]:
+    def read_metrics(self) -> bytes:
         """From the results once they are there, and until then from the log."""
         job = self._describe()
-        if job["TrainingJobStatus"] == "Completed":
-            with suppress(Refused, Denied):
-                saved = s3.read(self._aws, f"{self._results(job)}output/data/metrics.jsonl")
-                return [json.loads(line) for line in saved.splitlines()]
-        metrics: list[dict[str, float]] = []
-        for line in self.read_log(0).decode().splitlines():
-            if line.startswith(METRICS_PREFIX):
-                logged = json.loads(line.removeprefix(METRICS_PREFIX))
-                while metrics and metrics[-1]["step"] >= logged["step"]:  # undone by a restart
-                    metrics.pop()
-                metrics.append(logged)
-        return metrics
+        if job["TrainingJobStatus"] in _STATES and (saved := self._read_data(job, "metrics.jsonl")):
+            return saved[: saved.rfind(b"\n") + 1]
+        lines: list[tuple[int, bytes]] = []
+        logged = rb'(?m)^%s({"step": (\d+).*\n)' % re.escape(METRICS_PREFIX.encode())
+        for line, step in re.findall(logged, self.read_log(0)):
+            while lines and lines[-1][0] >= int(step):  # undone by a restart
+                lines.pop()
+            lines.append((int(step), line))
+        return b"".join(line for _, line in lines)
 
     def read_usage(self) -> bytes | None:
-        results = self._results(self._describe())
-        with suppress(Refused):
-            return s3.read(self._aws, f"{results}output/data/usage.json") if results else None
+        return self._read_data(self._describe(), "usage.json")
+
+    def read_history(self) -> bytes | None:
+        job = self._describe()
+        return self._read_lasting(job, HISTORY) or self._read_data(job, HISTORY)
+
+    def read_rollbacks(self) -> bytes | None:
+        return self._read_lasting(self._describe(), "rollbacks.json")
+
+    def _read_data(self, job: dict[str, Any], name: str) -> bytes | None:
+        results = self._results(job)
+        return self._read(f"{results}output/data/{name}") if results else None
+
+    def _read_lasting(self, job: dict[str, Any], name: str) -> bytes | None:
+        folder = job.get("CheckpointConfig", {}).get("S3Uri")
+        return self._read(f"{folder.rstrip('/')}/{name}") if folder else None
+
+    def _read(self, uri: str) -> bytes | None:
+        with suppress(Refused, Denied):  # without the right to list, S3 denies what is absent
+            return s3.read(self._aws, uri)
         return None
 
     def stop(self) -> None:
@@ -148,8 +164,8 @@ class SageMakerRun:
             (folder / "metrics.jsonl").unlink()
         with output.claim(folder, self.record.id):
             self._download_model(folder / "model")
-            lines = (json.dumps(record) + "\n" for record in self.read_metrics())
-            (folder / "metrics.jsonl").write_text("".join(lines))  # last, as the sign of a whole
+            # Last, as the sign of a whole.
+            (folder / "metrics.jsonl").write_bytes(self.read_metrics())
         return folder / "model"
 
     def _download_model(self, folder: Path) -> Path:

@@ -116,13 +116,19 @@ def test_a_spot_job_goes_on_from_its_last_whole_checkpoint(aws, job, cloud_job):
     # A later one of which S3 has only part.
     half = checkpoints.removeprefix(f"s3://{aws.BUCKET}/") + "149/"
     aws.put({half + "jobsdk-checkpoint.json": aws.read(aws.objects(checkpoints)[0])}, aws.BUCKET)
+    live = run.report().html
+    assert all(part in live for part in ('state running"', '"Loss"', '"RAM"', "train: 64 examples"))
     aws.jobs[run.id].interrupt()
     uninterrupted = jobsdk.launch(**job | settings)
     status = run.wait()
     uninterrupted.wait()
 
     assert "checkpoint-149 is incomplete" in run.logs()
-    assert re.search(r"Going on from checkpoint-\d0\.", run.logs())
+    step = re.search(r"Going on from checkpoint-(\d0)\.", run.logs())[1]
+    aws.denied.add("logs")  # a completed run's report needs no log
+    page = jobsdk.attach(run.id).report().html
+    assert f"Restart: it went on from step {step}." in page
+    assert f"{status.billed_seconds} s billed, 1 x ml.m5.xlarge" in page
     assert status.billed_seconds < aws.jobs[run.id].description["TrainingTimeInSeconds"]
     figures = [
         [(m["step"], m["loss"], m["tokens"]) for m in r.metrics()] for r in (run, uninterrupted)

@@ -111,6 +111,16 @@ def test_live_metrics_have_each_step_once_after_a_restart(aws, cloud_job):
     assert run.metrics() == [{"step": 1, "loss": 3.0}, {"step": 2, "loss": 2.6}]
 
 
+def test_waiting_reads_the_log_once_for_each_status(aws, cloud_job):
+    run = jobsdk.launch(**cloud_job)
+    write(aws, f"{run.id}/algo-1-1", "[jobsdk] phase=fetch")
+    aws.calls.clear()
+    with pytest.raises(TimeoutError):
+        run.wait(timeout=0.6)
+    calls = [operation for _, operation, _ in aws.calls]
+    assert calls.count("DescribeLogStreams") == calls.count("DescribeTrainingJob") > 0
+
+
 def test_a_run_can_be_watched_without_access_to_its_log(aws, cloud_job, capsys):
     run = jobsdk.launch(**cloud_job)
     aws.denied.add("logs")
