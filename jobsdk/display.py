@@ -37,7 +37,7 @@ def describe(status: Status) -> str:
         parts.append(f"{status.tokens_per_second:,.0f} tokens/s")
     if running and status.seconds_left:
         parts.append(f"{timedelta(seconds=status.seconds_left)} left")
-    if status.cost_usd:
+    if round(status.cost_usd or 0, 2):
         parts.append(f"about ${status.cost_usd:,.2f}")
     return "  ".join(parts)
 
