@@ -25,9 +25,9 @@ _KEPT = re.compile(
 
 
 class Reporting(TrainerCallback):
-    def __init__(self, run: RunState, layout: Layout, steps_per_epoch: float) -> None:
-        self._run, self._layout, self._steps_per_epoch = run, layout, steps_per_epoch
-        self._metrics, self._gpu_bytes = layout.metrics, 0
+    def __init__(self, run: RunState, metrics: Path, steps_per_epoch: float) -> None:
+        self._run, self._metrics, self._steps_per_epoch = run, metrics, steps_per_epoch
+        self._gpu_bytes = 0
         self._latest: dict[str, float] = {}
         self._first_step = 0
         self._began = self._reported = time.monotonic()
@@ -88,7 +88,7 @@ class Reporting(TrainerCallback):
         elapsed, done = self._reported - self._began, step - self._first_step
         if (gpu_bytes := hardware.peak_gpu_bytes()) > self._gpu_bytes:
             self._gpu_bytes = gpu_bytes
-            report_worker(self._layout, gpu=gpu_bytes)
+            report_worker(Layout.from_environment(), gpu=gpu_bytes)
         if state.is_world_process_zero:
             Progress(
                 phase="train",

@@ -106,7 +106,7 @@ def build_trainer(job: Job, layout: Layout, folder: Path, setup: Setup) -> Train
     saver = Saver(trainer, job, layout, run, start.step if start else 0)
     trainer.save_with = saver.save
     trainer.add_callback(supervisor)  # first, since Reporting follows what it decides
-    trainer.add_callback(Reporting(run, layout, len(rows) / job.batch_size))
+    trainer.add_callback(Reporting(run, layout.metrics, len(rows) / job.batch_size))
     note(
         f"{schedule.steps:,} steps of {job.batch_size} {'packed' if packed else 'unpacked'} rows "
         f"({schedule.steps * job.batch_size / len(rows):.2f} epochs), on {device.type} in "
