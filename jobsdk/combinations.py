@@ -21,6 +21,8 @@ _SAGEMAKER = (
 _NEEDS = {
     "hyperparameters": "script",
     "source_dir": "script",
+    "channels": "script",
+    "torchrun": "script",
     "subnets": "security_group_ids",
     "security_group_ids": "subnets",
     "max_wait_time_in_seconds": "spot",
@@ -67,10 +69,11 @@ def check_combinations(job: "Job") -> None:
             raise InputError(f"{key} would not reach your script. Set hyperparameters.{key}.")
     _check_data(job)
     trackers.names(job)
+    _check_script(job)
     if job.from_scratch and job.method != "full":
         raise InputError(f"from_scratch trains every weight, so remove method={job.method}.")
     if job.revision and not job.from_hub:
-        raise InputError(f"revision is for Hub models, but model is {job.model}.")
+        raise InputError(f"revision is for Hub models, but model is {job.model or 'unset'}.")
     if job.enable_network_isolation and job.from_hub:
         raise InputError(
             f"enable_network_isolation leaves no way to the Hub for model={job.model}. "
@@ -84,7 +87,10 @@ def _check_data(job: "Job") -> None:
     if isinstance(job.eval_data, dict):
         raise InputError("eval_data takes no weights, since all of it is evaluated. Give a list.")
     if job.script and max(len(train), len(held)) > 1:
-        raise InputError("A script gets one file, folder or glob as data, and one as eval_data.")
+        raise InputError(
+            "A script gets one file, folder or glob as data, and one as eval_data. Name others "
+            "in channels."
+        )
     for place in (*train, *held):
         if on_hub(place) and (job.script or job.enable_network_isolation):
             why = "A script gets files only" if job.script else "Network isolation leaves no way"
@@ -97,11 +103,26 @@ def _check_data(job: "Job") -> None:
             )
 
 
+def _check_script(job: "Job") -> None:
+    filled = {"train": "data", "eval": "eval_data", "model": "model"}
+    for name in job.channels:
+        if name in ("code", "job", "source"):
+            raise InputError(f"channels.{name} is a name that jobsdk uses itself. Choose another.")
+        if name in filled and getattr(job, filled[name]):
+            raise InputError(f"channels.{name} and {filled[name]} are both set. Keep one of them.")
+    if job.runs_shell and (job.torchrun or job.processes):
+        raise InputError("A shell script starts its own processes. Remove torchrun and processes.")
+    if job.torchrun is False and (job.processes or 1) > 1:
+        raise InputError(f"processes={job.processes} needs torchrun. Remove one of the two.")
+
+
 def _check_locations(job: "Job") -> None:
-    may_be_on_s3 = {"model", *keys.DATA}
+    channels = {f"channels.{name}": place for name, place in job.channels.items()}
+    may_be_on_s3 = {"model", *keys.DATA, *channels}
     if job.backend == "sagemaker":
         may_be_on_s3 |= {"output", "scratch"}
-    for key, value in ((name, place) for name in keys.PATHS for place in job.sources(name)):
+    paths = ((name, place) for name in keys.PATHS for place in job.sources(name))
+    for key, value in (*paths, *channels.items()):
         if on_hub(value) and key in keys.DATA:
             continue
         if keys.on_s3(value) and key in may_be_on_s3:

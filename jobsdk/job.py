@@ -69,11 +69,18 @@ Data = Annotated[
 ]
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 Value = Annotated[str, Field(pattern=r"^[^\x00]*$"), BeforeValidator(_as_text)]
+ChannelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
+Argument = Annotated[
+    Annotated[Value | None, Tag("str")]
+    | Annotated[list[JsonValue], Tag("list")]
+    | Annotated[dict[str, JsonValue], Tag("dict")],
+    Discriminator(lambda v: type(v).__name__ if type(v) in (list, dict) else "str"),
+]
 Items = Annotated[tuple[Text, ...], BeforeValidator(_items)]
 
 
 class Job(BaseModel):
-    """A fine-tuning job. Only `model` and `data` are required.
+    """A fine-tuning job. Only `model` and `data` are required, and with a `script` neither.
 
     Relative paths are made absolute here, so a job means the same wherever it is used later.
     A setting of `None` takes its default. Bad settings raise `InputError`.
@@ -88,7 +95,7 @@ class Job(BaseModel):
         hide_input_in_errors=True,
     )
 
-    model: Text
+    model: Text = ""
     """A Hugging Face Hub id, a folder or an `s3://` prefix."""
     revision: Text | None = None
     """Branch, tag or commit of a Hub model. It is pinned to a commit at launch."""
@@ -96,7 +103,7 @@ class Job(BaseModel):
     """Run Python code that comes with the model."""
     from_scratch: bool = False
     """Pre-train: take only the config and tokenizer of `model`, and begin with random weights."""
-    data: Data
+    data: Data = ""
     """A file, folder, glob, `s3://` URI, Hub data set or store; a list; or `{source: weight}`."""
     eval_data: Data | None = None
     """Data to measure the evaluation loss on."""
@@ -212,15 +219,24 @@ class Job(BaseModel):
     """Tags for the training job."""
 
     script: Text | None = None
-    """Your own Python script, to run in place of jobsdk's training."""
+    """Your own Python or shell script, to run in place of jobsdk's training."""
     source_dir: Text | None = None
     """The folder that `script` lies in and needs. Unset, the script goes alone."""
-    hyperparameters: dict[Text, Value] = {}
+    hyperparameters: dict[Text, Argument] = {}
     """Arguments for `script`, passed as `--key value`. Not for secrets."""
+    channels: dict[ChannelName, Text] = {}
+    """Files, folders or `s3://` prefixes for `script`, by name, as `{test: s3://bucket/test}`."""
+    torchrun: bool | None = None
+    """Start `script` by torchrun, once for each GPU. Unset, only for several processes or hosts."""
 
     def __init__(self, /, **settings: Any) -> None:
         given = {k: v for k, v in keys.normalise(settings).items() if v is not None}
         keys.refuse_unknown(given, type(self).model_fields)
+        for key in keys.REQUIRED:
+            if "script" in given and isinstance(given.get(key), str) and not given[key]:
+                del given[key]
+            elif key not in given and "script" not in given:
+                raise InputError(f"{key} is required. {Job.model_fields[key].description}")
         if "instance_type" in given:
             given.setdefault("backend", "sagemaker")
         if str(given.get("from_scratch")).lower() in keys.TRUE:
@@ -234,7 +250,11 @@ class Job(BaseModel):
 
     @property
     def from_hub(self) -> bool:
-        return not (os.path.isabs(self.model) or on_s3(self.model))
+        return bool(self.model) and not (os.path.isabs(self.model) or on_s3(self.model))
+
+    @property
+    def runs_shell(self) -> bool:
+        return (self.script or "").endswith(".sh")
 
     def sources(self, setting: str) -> dict[str, float | None]:
         """The locations in a setting, each with its weight if it has one."""
@@ -254,6 +274,8 @@ def anchor_paths(settings: Mapping[str, Any], base: Path) -> dict[str, Any]:
     """Resolve the settings that are paths against `base`. Hub ids stay as they are."""
     # os.path, because pathlib raises on names such as "~draft.jsonl" or one that is too long.
     anchored = dict(settings)
+    if isinstance(channels := settings.get("channels"), Mapping):
+        anchored["channels"] = {k: locations.anchor_path(v, base) for k, v in channels.items()}
     for key in keys.PATHS:
         value = settings.get(key)
         if key in keys.DATA and value is not None:
@@ -275,8 +297,6 @@ def _explain(error: ErrorDetails) -> str:
     message = error["msg"].removeprefix("Value error, ")
     depth = 1 if error["loc"][0] in keys.DATA else 2
     key = ".".join(str(part) for part in error["loc"][:depth] if part != "[key]")
-    if error["type"] == "missing":
-        return f"{key} is required. {Job.model_fields[key].description}"
     if error["loc"][0] not in keys.MAPPINGS:  # their values may be secrets
         key += f"={error['input']!r:.80}"
     return f"{key}: {message.removeprefix('Input ')}."

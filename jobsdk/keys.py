@@ -8,9 +8,11 @@ from jobsdk.errors import InputError, did_you_mean
 from jobsdk.runtime.caches import CACHE_VARIABLES
 
 TRUE = ("true", "yes", "on", "t", "y", "1")
+REQUIRED = ("model", "data")
+"""Unless there is a script."""
 DATA = ("data", "eval_data")
 PATHS = ("model", *DATA, "output", "scratch", "script", "source_dir")
-MAPPINGS = ("columns", "environment", "hyperparameters", "tags", "trainer_args")
+MAPPINGS = ("channels", "columns", "environment", "hyperparameters", "tags", "trainer_args")
 
 # Other tools' names for our settings, which spelling alone would not lead to.
 _OTHER_NAMES = {
@@ -41,6 +43,9 @@ _OTHER_NAMES = {
     "push_to_hub": "hub_model_id",
     "pretrain": "from_scratch",
     "entry_point": "script",
+    "inputs": "channels",
+    "distribution": "torchrun",
+    "volume_size": "volume_size_in_gb",
     "image_uri": "image",
     "budget": "max_cost_usd",
     "max_run": "max_runtime_in_seconds",

@@ -67,10 +67,7 @@ def _anchor_one(value: Any, base: Path) -> Any:
         from jobsdk.data.objects import save_rows
 
         return str(save_rows(value))
-    # os.path, because pathlib raises on names such as "~draft.jsonl" or one that is too long.
     text = os.fspath(value)
-    if not text or is_remote(text) or "\0" in text:
-        return text
     named = HUB_DATASET.fullmatch(text) if isinstance(value, str) else None
     is_file = suffix_of(text) in STRUCTURED + PROSE or text.lower().endswith(COMPRESSED)
     if (
@@ -79,4 +76,13 @@ def _anchor_one(value: Any, base: Path) -> Any:
         and not (is_file or os.path.exists(base / text.split("/")[0]))
     ):
         return HUB + text
+    return anchor_path(value, base)
+
+
+def anchor_path(value: Any, base: Path) -> Any:
+    """What is no path on this machine is left for `Job` to judge."""
+    # os.path, because pathlib raises on names such as "~draft.jsonl" or one that is too long.
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not (text and isinstance(text, str)) or is_remote(text) or "\0" in text:
+        return text
     return os.path.abspath(base / os.path.expanduser(text)) + "/" * text.endswith("/")

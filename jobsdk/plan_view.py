@@ -132,8 +132,9 @@ def _tables(plan: "Plan") -> tuple[Rows, Rows, Rows, Rows, Rows]:
 def _summary(plan: "Plan") -> Rows:
     found, job, offer, shapes = plan._forecast, plan.job, plan._offer, plan._facts.shapes
     method = f"script {job.script}" if job.script else job.method + ", merged" * job.merge
-    rows: Rows = [("model", f"{job.model}: {_count(shapes.parameters)} parameters, {method}")]
-    sources = ", ".join(job.sources("data"))
+    model = f"{job.model}: {_count(shapes.parameters)} parameters" if job.model else "not known"
+    rows: Rows = [("model", f"{model}, {method}")]
+    sources = ", ".join([*job.sources("data"), *job.channels.values()]) or "none"
     where = f"{found.machine.hosts} x {found.machine.name}" if offer else job.backend
     machine = ("machine", f"{where}{', spot' * job.spot}: {_devices(found)}")
     if not found.amounts:

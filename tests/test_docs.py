@@ -29,7 +29,8 @@ def test_links_lead_somewhere_and_job_files_load(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
     for example in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
         Path("job.yaml").write_text(example)
-        assert as_job("job.yaml", {}).model
+        job = as_job("job.yaml", {})
+        assert job.model or job.script
 
 
 def test_the_callers_policy_has_every_call_that_the_client_makes():

@@ -60,6 +60,7 @@ def is_run_id(text: str) -> bool:
 def new_run_id(job: Job) -> str:
     """Readable, unique and legal as a SageMaker job's name, with room for the 15 characters that
     AWS's SDK appends."""
-    model = re.sub(r"[^a-z0-9]+", "-", Path(job.model).name.lower())[:24].strip("-") or "model"
+    name = Path(job.model).name or Path(job.script or "").stem
+    model = re.sub(r"[^a-z0-9]+", "-", name.lower())[:24].strip("-") or "model"
     prefix = SAGEMAKER_PREFIX * (job.backend == "sagemaker")
     return f"{prefix}{model}-{datetime.now():%m%d-%H%M}-{secrets.token_hex(3)}"

@@ -5,7 +5,6 @@ import operator
 import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Literal, Self
 
 from jobsdk.data import given_store, recipe
@@ -13,12 +12,13 @@ from jobsdk.data.inputs import Inputs, everything, find_inputs, pinned, store_am
 from jobsdk.data.manifest import Manifest
 from jobsdk.job import Job
 from jobsdk.locations import is_remote, on_hub
-from jobsdk.planning import amounts, code, disk, torchless
+from jobsdk.planning import amounts, disk, torchless
 from jobsdk.planning.amounts import Amount, Amounts
 from jobsdk.planning.census import Census, take_census
 from jobsdk.planning.headers import read_shapes
 from jobsdk.planning.limits import DEFAULT_MAX_LENGTH
 from jobsdk.planning.model import HubAccess, ModelFiles, find_model
+from jobsdk.planning.own_script import OwnScript, look_at_script
 from jobsdk.planning.schedule import count_workers
 from jobsdk.planning.shapes import Shapes
 from jobsdk.planning.sources import Source
@@ -43,7 +43,7 @@ class Facts:
     """Of the model, on this machine."""
     store: Manifest | None = None
     """Once the data is prepared."""
-    source_code: Source | None = None
+    own: OwnScript = field(default_factory=OwnScript)
     is_inside: bool = False
     """Whether the training job must prepare the data itself, if anyone is to."""
     disk_is_short: bool = False
@@ -74,7 +74,7 @@ class Facts:
         data = [
             (s.channel, s) for s in everything(self.inputs) if is_brought and self._is_copied(s)
         ]
-        others = [("source", self.source_code), ("model", self.model.source)]
+        others = [*self.own.channels.items(), ("model", self.model.source)]
         return {name: source for name, source in [*data, *others] if source}
 
     def _is_copied(self, source: Source) -> bool:
@@ -145,7 +145,8 @@ class Facts:
         """As they will be read: uncompressed, and up to any limit."""
         if self.census and self.census.splits:
             return round(sum(drawn.size for drawn in self.census.splits.values()))
-        return sum(source.size for source in everything(self.inputs))
+        named = (self.own.channels[name] for name in self.own.channels.keys() - {"source"})
+        return sum(source.size for source in (*everything(self.inputs), *named))
 
     def workers(self, cpus: int, ram: int) -> int:
         return count_workers(self.job, self.data_bytes, cpus, ram)
@@ -159,16 +160,14 @@ def job_file(job: Job) -> bytes:
 def gather(job: Job, access: HubAccess, *, needs_weights: bool = True) -> Facts:
     """On the client, from the places where the user keeps things."""
     with torchless.helper(job) as call:
-        inputs, source_code = find_inputs(job, token=access.token), None
+        inputs, own = find_inputs(job, token=access.token), OwnScript()
         job = pinned(job, inputs)
         if job.script:
-            source_dir = Path(job.source_dir) if job.source_dir else None
-            source_code, script = code.find_script(job.script, source_dir)
-            job = job.replace(script=script) if source_dir else job
+            job, own = look_at_script(job, access)
         model = find_model(job, access=access)
         if needs_weights and (model.missing_bytes or job.backend == "sagemaker"):
             model.check_access()
-        return replace(examine(job, model, inputs, call), source_code=source_code)
+        return replace(examine(job, model, inputs, call), own=own)
 
 
 def examine(

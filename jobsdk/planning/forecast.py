@@ -75,7 +75,7 @@ def forecast(facts: Facts, job: Job, machine: Machine, layout: Layout) -> Foreca
 def check_data(facts: Facts, found: Forecast) -> list[str]:
     """Refuse a `max_length` that loses too many answers, and return what else is to be said."""
     if not facts.census:
-        return []
+        return list(facts.own.warnings)
     refuse_overlong(facts.job, facts.census, found.amounts, found.max_length)
     warnings = facts.data_warnings(found.max_length)
     for name, amount in found.amounts.items():

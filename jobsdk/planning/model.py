@@ -141,6 +141,8 @@ class ModelFiles:
 def find_model(job: Job, channel: Path | None = None, access: HubAccess = OWN_LOGIN) -> ModelFiles:
     """Look at the job's model, or inside a job at its copy in `channel`."""
     commit = source = None
+    if not job.model:  # a script finds its own
+        return ModelFiles(job, access, home(), commit, source, {}, {}, {})
     if job.from_hub:
         with explain_hub_errors(job, access):
             commit, folder, sizes = _list_repository(job, access)

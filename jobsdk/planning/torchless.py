@@ -30,7 +30,7 @@ def helper(job: Job, *, fresh: bool = False) -> Iterator[Call]:
     """Good for one call. The process starts now, and imports meanwhile. A `fresh` one is wanted by
     work that forks, which is safe only before any library has started threads."""
     hides = not job.trust_remote_code  # a model's own code may import torch
-    if not fresh and ("torch" in sys.modules or not (hides and find_spec("torch"))):
+    if not fresh and (job.script or "torch" in sys.modules or not (hides and find_spec("torch"))):
         yield operator.call
         return
     alone = dict.fromkeys(("RAYON_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1") if fresh else {}

@@ -41,6 +41,9 @@ class Hosts:
         """The start of a command that runs a script, or `-m` and a module, in every process."""
         if processes == 1 and len(self.names) == 1:
             return [sys.executable]
+        return self.torchrun(processes)
+
+    def torchrun(self, processes: int) -> list[str]:
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
         command.append(f"--shutdown-timeout={_SAVE_SECONDS}")
         if len(self.names) == 1:
@@ -56,4 +59,5 @@ class Hosts:
     def variables(self) -> dict[str, str]:
         if len(self.names) == 1 or not self.interface:
             return {}
-        return dict.fromkeys(("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"), self.interface)
+        meeting = {"MASTER_ADDR": self.names[0], "MASTER_PORT": str(self.port)}
+        return meeting | dict.fromkeys(("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"), self.interface)

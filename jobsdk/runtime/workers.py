@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from pkgutil import resolve_name
@@ -28,7 +29,7 @@ from jobsdk.runtime.layout import Layout
 from jobsdk.runtime.outcome import Ending
 
 _LEADER = "JOBSDK_LEADER_PID"
-_PEER_IS_GONE = re.compile(
+PEER_IS_GONE = re.compile(
     r"(closed|reset) by (remote )?peer|Broken pipe|remote process exited|ncclRemoteError"
 )
 _PEER_SECONDS = 15
@@ -72,13 +73,20 @@ def run_workers(
     return Ending.AGAIN if (layout.worker_states / Ending.AGAIN).exists() else Ending.DONE
 
 
-def wait_for(child: "subprocess.Popen[Any]") -> int:
+def wait_for(child: "subprocess.Popen[Any]", *, is_shell: bool = False) -> int:
     """Its exit code. A request to stop is passed on, and it gets the time to save."""
     try:
         return child.wait()
     except outcome.Stopped:
+        # A shell passes on no signal, and ends without waiting for its commands.
+        commands = psutil.Process(child.pid).children() if is_shell else []
         child.terminate()
+        for command in commands:
+            with suppress(psutil.Error):
+                command.terminate()
         child.wait()
+        while any(_is_alive(command.pid) for command in commands):
+            time.sleep(0.05)
         raise
 
 
@@ -106,7 +114,7 @@ def _be_worker() -> None:
         (layout.worker_states / (ending or Ending.DONE)).touch()
         code = 0
     except Exception as error:
-        if _PEER_IS_GONE.search(str(error)) and "RANK" in os.environ:
+        if PEER_IS_GONE.search(str(error)) and "RANK" in os.environ:
             time.sleep(_PEER_SECONDS)  # so that the rank at fault, or its host, speaks first
         code = outcome.record_failure(layout, error)
     own.unlink()

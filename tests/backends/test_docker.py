@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import estimator_script
 import jobsdk
 import tiny
 from jobsdk import Job, RunFailed
@@ -134,6 +135,13 @@ def test_a_stop_saves_and_a_killed_run_leaves_no_container(boxed):
     assert stopped.resume(max_steps=status.step + 2).wait().step == status.step + 2
     assert [line["step"] for line in stopped.metrics()].count(10) == 1
     assert f"Restart: it went on from step {status.step:,}." in stopped.report().html
+
+
+@pytest.mark.docker
+def test_a_script_for_the_old_estimator_runs(boxed):
+    box = {key: boxed[key] for key in ("backend", "image", "docker_args")}
+    variables = estimator_script.check(jobsdk.launch(**estimator_script.settings(), **box))
+    assert variables["SM_MODEL_DIR"] == "/opt/ml/model"
 
 
 @pytest.mark.docker

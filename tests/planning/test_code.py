@@ -66,7 +66,7 @@ def test_a_script_fails_with_its_own_error(job):
     assert "['alone.py']" in run.logs()
 
 
-def test_a_scripts_requirements_go_into_the_job_and_not_the_users_environment(job):
+def test_a_scripts_requirements_go_into_the_job_and_not_the_users_environment():
     os.mkdir("code")
     with zipfile.ZipFile("code/extra-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("extra.py", "WORD = 'installed'")
@@ -77,7 +77,7 @@ def test_a_scripts_requirements_go_into_the_job_and_not_the_users_environment(jo
         wheel.writestr("extra-1.dist-info/RECORD", "")
     Path("code/requirements.txt").write_text("./extra-1-py3-none-any.whl")
     Path("code/main.py").write_text("import extra; print(extra.WORD)")
-    run = jobsdk.launch(model=job["model"], data=job["data"], script="main.py", source_dir="code")
+    run = jobsdk.launch(script="main.py", source_dir="code")
     run.wait()
     assert run.logs().endswith("installed\n")
     (packages,) = output_of(run).rglob(".site-packages")

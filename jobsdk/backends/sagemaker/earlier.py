@@ -50,6 +50,8 @@ def find_earlier(record: Record, next_name: str) -> Earlier:
             if key == "model" and os.path.exists(place):
                 continue  # an adapter names its base
             settings[key] = channels[channel]["S3Uri"]
+    for name, place in settings.get("channels", {}).items():
+        settings["channels"][name] = place if on_s3(place) else channels[name]["S3Uri"]
     output = job["OutputDataConfig"]["S3OutputPath"]
     if record.job.get("output") and not on_s3(record.job["output"]):
         output = record.job["output"]

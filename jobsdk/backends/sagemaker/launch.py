@@ -78,7 +78,8 @@ class Launch:
     def _find_output(self) -> str:
         job = self.job
         given = [("output", job.output), ("scratch", job.scratch), ("model", job.model)]
-        given += [(source.setting, source.folder) for source in everything(self._facts.inputs)]
+        sources = [*everything(self._facts.inputs), *self._facts.own.channels.values()]
+        given += [(source.setting, source.folder) for source in sources]
         for setting, location in given:
             if location and on_s3(location):
                 s3.check_region(self.aws, location, setting)

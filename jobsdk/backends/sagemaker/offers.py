@@ -26,6 +26,7 @@ from jobsdk.runtime.layout import DEFAULT_ROOT, Layout
 
 GRACE_SECONDS = 120  # from SageMaker's SIGTERM to its SIGKILL, and billed
 _LEAST_VOLUME_GB = 10
+_SCRIPT_ROOM_GB = 30  # for a script whose model is not known, as much as AWS's SDK gives
 _OUTSIDE_US = Range(1, 1.7)  # times the table's price: an allowance, and no quoted figure
 _SPOT = Range(0.3, 1)
 _BEFORE_TRAINING = ("start", "fetch", "prepare", "load")
@@ -159,7 +160,7 @@ def _size_volume(job: Job, instance: Instance, writes: list[disk.Write]) -> tupl
             f"volume_size_in_gb={asked} is under the {needed:,} GB that the job needs "
             f"({peak(writes)})."
         )
-    volume = asked or max(needed, _LEAST_VOLUME_GB)
+    volume = asked or max(needed + _SCRIPT_ROOM_GB * (not job.model), _LEAST_VOLUME_GB)
     return min(volume, fixed or volume), problems
 
 

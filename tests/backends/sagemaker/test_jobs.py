@@ -9,6 +9,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
+import estimator_script
 import jobsdk
 import tiny
 from jobsdk import RunFailed
@@ -207,22 +208,10 @@ def test_what_only_the_job_can_find_comes_back_as_its_own_words(cloud_job):
     assert done.stderr.endswith("trainer_args.weight_decai. Did you mean weight_decay?\n")
 
 
-def test_a_script_gets_its_arguments_as_typed_and_no_secret_gets_out(aws, cloud_job, model):
+def test_a_script_for_the_old_estimator_runs_and_no_secret_gets_out(aws):
     assert cli("secret", "wandb", stdin="k3y" * 13).returncode == 0
-    Path("code").mkdir()
-    Path("code/.env").write_text("PASSWORD=1")
-    Path("code/helper.py").write_text("NAME = 'result.json'")
-    Path("code/main.py").write_text(
-        "import json, os, sys, helper\n"
-        "print('key', os.environ['WANDB_API_KEY'])\n"
-        "seen = [sys.argv[1:], os.listdir(), os.listdir(os.environ['SM_CHANNEL_TRAIN'])]\n"
-        "json.dump(seen, open(os.path.join(os.environ['SM_MODEL_DIR'], helper.NAME), 'w'))\n"
-    )
-    arguments = {"title": 'it\'s $HOME "x"', "rate": "1e5"}
-    settings = {key: cloud_job[key] for key in ("model", "data", "instance_type", "role")}
-    run = jobsdk.launch(**settings, script="main.py", source_dir="code", hyperparameters=arguments)
-    run.wait()
-    words, code, data = json.loads((run.download() / "result.json").read_text())
-    assert words == ["--title", 'it\'s $HOME "x"', "--rate", "1e5"]
-    assert (set(code) - {"__pycache__"}, data) == ({"helper.py", "main.py"}, ["chat.jsonl"])
+    run = jobsdk.launch(**estimator_script.settings(), instance_type="ml.m5.xlarge", role=aws.role)
+    variables = estimator_script.check(run)
+    assert variables["SM_CURRENT_INSTANCE_TYPE"] == "ml.m5.xlarge"
+    assert "RANK" not in variables
     assert "key <WANDB_API_KEY>\n" in run.logs()
