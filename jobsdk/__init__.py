@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from jobsdk.plans import Plan, launch, plan
     from jobsdk.run import Run, attach, list_runs
     from jobsdk.status import Status
+    from jobsdk.training.guard import DiskGuard
 
 __all__ = [
+    "DiskGuard",
     "InputError",
     "Job",
     "JobsdkError",
@@ -35,6 +37,7 @@ __all__ = [
 
 # Loaded on first use: a job imports this package before it has moved the libraries' caches.
 _MODULES = {
+    "DiskGuard": "training.guard",
     "Job": "job",
     "Plan": "plans",
     "plan": "plans",

@@ -1,9 +1,11 @@
 """Checkpoints that can be trusted: sealed when whole, and checked before use."""
 
+import json
 import os
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from hashlib import file_digest
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,8 @@ from jobsdk.formats import TooNew, Versioned
 from jobsdk.job import Job
 from jobsdk.progress import note
 from jobsdk.resuming import refuse_changes
+from jobsdk.runtime import space
+from jobsdk.runtime.caches import CACHE_VARIABLES
 from jobsdk.runtime.health import Rollback, Rollbacks
 from jobsdk.runtime.layout import Layout
 
@@ -89,6 +93,21 @@ def remove(layout: Layout, steps: Collection[int]) -> None:
     for step in steps:
         (folder_of(layout, step) / MANIFEST).unlink(missing_ok=True)
         shutil.rmtree(folder_of(layout, step), ignore_errors=True)
+
+
+def spare(layout: Layout, steps: Sequence[int], best: int | None) -> space.Spare:
+    """What a full disk may take. `steps` go by their worth, and the first is always kept."""
+    yield partial(shutil.rmtree, layout.scratch / CACHE_VARIABLES["PIP_CACHE_DIR"], True)
+    for step in steps[:0:-1]:
+        if step != best:
+            note(space.DROPPED.format(f"checkpoint-{step}"))
+            yield partial(remove, layout, [step])
+
+
+def spare_after_training(layout: Layout) -> space.Spare:
+    if steps := steps_in(layout):
+        state = json.loads((folder_of(layout, steps[0]) / "trainer_state.json").read_bytes())
+    return spare(layout, steps, state.get("best_global_step") if steps else None)
 
 
 def restore(layout: Layout, job: Job, fingerprint: str) -> None:

@@ -1,14 +1,13 @@
 """Whether training has diverged, and the record of going back from that."""
 
 import math
-from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
 from pydantic import BaseModel
 
 from jobsdk.errors import InputError
-from jobsdk.formats import Versioned
+from jobsdk.formats import TooNew, Versioned
 
 LASTING_STEPS = 10
 TRIES = 3
@@ -35,9 +34,13 @@ class Rollbacks(Versioned):
 
     @classmethod
     def read(cls, path: Path) -> list[Rollback]:
-        with suppress(InputError):
+        """A damaged file counts for nothing, since the checkpoints have the record too."""
+        try:
             return cls.load(path).rollbacks
-        return []
+        except TooNew:
+            raise
+        except InputError:
+            return []
 
 
 def high_steps(losses: list[float]) -> int:

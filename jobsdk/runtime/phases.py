@@ -7,7 +7,6 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 from jobsdk import publishing, trackers
 from jobsdk.data import report
@@ -186,10 +185,8 @@ def export(work: Work) -> None:
     Progress(phase="export").report()
     if work.job.merge:
         folder, layout = work.facts.model.folder, work.layout
-        older = (
-            partial(checkpoints.remove, layout, [s]) for s in checkpoints.steps_in(layout)[:0:-1]
-        )
-        space.make_room(layout.model, work.facts.shapes.stored_bytes, "the merged model", older)
+        spare = checkpoints.spare_after_training(layout)
+        space.make_room(layout.model, work.facts.shapes.stored_bytes, "the merged model", spare)
         run_workers("jobsdk.training.merge:merge", work.job, work.layout, folder, Hosts(), Setup())
     # The config goes last: until it is there, no library takes the folder for a model.
     files = work.layout.staged_model.iterdir()

@@ -7,30 +7,61 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from rich.filesize import decimal
 
 from jobsdk.errors import JobsdkError
 
+Spare = Iterable[Callable[[], object]]
+DROPPED = "The disk is nearly full, so {} is dropped."
+_TENSOR_BYTES = 1000  # its entries in the files' headers
+_SMALL_FILES = 100_000
 _SPARE = 1.02
 _SEARCH_SECONDS = 5
 _SHOWN = 4
 
 
-def make_room(
-    folder: Path, size: int, what: str, spare: Iterable[Callable[[], object]] = ()
-) -> None:
-    """Before `size` bytes are written. Each of `spare` frees something, and is called only if the
-    ones before it were not enough."""
+def state_bytes(optimiser: str) -> int:
+    """For each trained parameter. What is not known to keep less is taken to keep AdamW's two
+    moments in fp32."""
+    if "8bit" in optimiser:
+        return 3
+    return {"sgd": 0, "adafactor": 1}.get(optimiser, 12 if "ademamix" in optimiser else 8)
+
+
+def small_files(model: Any, processor: Any) -> int:
+    """What a save holds beside its tensors' own bytes. The tokenizer is most of it."""
+    backend = getattr(getattr(processor, "tokenizer", processor), "backend_tokenizer", None)
+    words = len(backend.to_str(pretty=True).encode()) if backend else 0
+    return _TENSOR_BYTES * sum(p.requires_grad for p in model.parameters()) + words + _SMALL_FILES
+
+
+def has_room(folder: Path, size: int, spare: Spare = ()) -> bool:
+    """For `size` bytes. Each of `spare` frees something, and is called only if the ones before it
+    were not enough."""
     drops = iter(spare)
-    while (free := shutil.disk_usage(folder).free) < size * _SPARE:
+    while shutil.disk_usage(folder).free < size * _SPARE:
         if not (drop := next(drops, None)):
-            raise JobsdkError(
-                f"The disk is full: {what} needs {decimal(size)}, and {decimal(free)} is free. "
-                f"{what_holds(folder)} Free some, and `jobsdk resume` goes on from the last "
-                "checkpoint."
-            )
+            return False
         drop()
+    return True
+
+
+def make_room(folder: Path, size: int, what: str, spare: Spare = ()) -> None:
+    if not has_room(folder, size, spare):
+        raise JobsdkError(
+            f"{explain_full(folder, size, what)} Free some, and `jobsdk resume` goes on from the "
+            "last checkpoint."
+        )
+
+
+def explain_full(folder: Path, size: int, what: str) -> str:
+    free = shutil.disk_usage(folder).free
+    return (
+        f"The disk is full: {what} needs {decimal(size)}, and {decimal(free)} is free. "
+        f"{what_holds(folder)}"
+    )
 
 
 def what_holds(folder: Path) -> str:

@@ -2,8 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +13,13 @@ from jobsdk.folders import size_of
 from jobsdk.job import Job
 from jobsdk.planning.disk import checkpoint_limit
 from jobsdk.planning.recipe import optimiser_bytes
-from jobsdk.progress import note
 from jobsdk.runtime import checkpoints, health, space
-from jobsdk.runtime.caches import CACHE_VARIABLES
 from jobsdk.runtime.checkpoints import RunState
 from jobsdk.runtime.hosts import Hosts
 from jobsdk.runtime.layout import Layout
 from jobsdk.training.trainer import StoreTrainer
 
 _SENT_AT_ONCE = 2**26
-_TENSOR_BYTES = 1000  # its entries in the files' headers
-_SMALL_FILES = 100_000
 
 
 class Saver:
@@ -33,10 +28,8 @@ class Saver:
     ) -> None:
         self._saved_step = step
         self._trainer, self._job, self._layout, self._run = trainer, job, layout, run
-        trained = [p.numel() for p in trainer.model.parameters() if p.requires_grad]
-        words = trainer.processing_class.backend_tokenizer.to_str(pretty=True)
-        self._trained = sum(trained)
-        self._extras = _TENSOR_BYTES * len(trained) + len(words.encode()) + _SMALL_FILES
+        self._trained = sum(p.numel() for p in trainer.model.parameters() if p.requires_grad)
+        self._extras = space.small_files(trainer.model, trainer.processing_class)
         self.peak_bytes = 0
         """The most that the checkpoints have taken of the disk."""
 
@@ -67,16 +60,10 @@ class Saver:
 
     def make_room(self, folder: Path, bytes_each: float, what: str, more: int = 0) -> None:
         """For so many bytes of each trained weight."""
-        space.make_room(
-            folder, int(bytes_each * self._trained) + self._extras + more, what, self._spare()
+        spare = checkpoints.spare(
+            self._layout, self._by_worth(), self._trainer.state.best_global_step
         )
-
-    def _spare(self) -> Iterator[Callable[[], object]]:
-        yield partial(shutil.rmtree, self._layout.scratch / CACHE_VARIABLES["PIP_CACHE_DIR"], True)
-        for step in self._by_worth()[:0:-1]:
-            if step != self._trainer.state.best_global_step:
-                note(f"The disk is nearly full, so checkpoint-{step} is dropped.")
-                yield partial(checkpoints.remove, self._layout, [step])
+        space.make_room(folder, int(bytes_each * self._trained) + self._extras + more, what, spare)
 
     @property
     def _is_suspect(self) -> bool:
