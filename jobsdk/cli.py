@@ -29,6 +29,7 @@ app = typer.Typer(
 Words = Annotated[
     list[str] | None, typer.Argument(metavar="[JOB.yaml] [KEY=VALUE]...", show_default=False)
 ]
+Settings = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, as `jobsdk list` shows it.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Return once it has started.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before spending money.")]
@@ -69,9 +70,7 @@ def submit(
 @app.command()
 def resume(
     run_id: RunId,
-    words: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)
-    ] = None,
+    words: Settings = None,
     detach: Detach = False,
     yes: Yes = False,
     as_json: Json = False,
@@ -105,6 +104,27 @@ def prepare(words: Words = None, as_json: Json = False) -> None:
         job = from_words(words or [])
         manifest = jobsdk.prepare(job)
         _print(as_json, {"output": job.output} | manifest.model_dump(mode="json"), str(job.output))
+
+
+@app.command()
+def convert(
+    file: Annotated[str, typer.Argument(help="AutoTrain's JSON or YAML.")],
+    words: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Print the job file for AutoTrain's settings.
+
+    For example: jobsdk convert params.json model=OWNER/NAME data=chat.jsonl > job.yaml
+    """
+    from pathlib import Path
+
+    from jobsdk import autotrain
+
+    with _reporting_errors(as_json):
+        converted = autotrain.convert(Path(file), words or [])
+        if not sys.stdout.isatty():  # they are comments in the file too
+            print(*converted.notes, sep="\n", file=sys.stderr)
+        _print(as_json, asdict(converted), converted.as_yaml().rstrip("\n"))
 
 
 @app.command()

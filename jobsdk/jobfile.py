@@ -41,6 +41,10 @@ def from_words(words: Sequence[str], **defaults: Any) -> Job:
     if words and ("=" not in words[0] or os.path.isfile(words[0])):
         settings |= _read_file(Path(words[0]))
         words = words[1:]
+    return Job(**assign_words(settings, words))
+
+
+def assign_words(settings: dict[str, Any], words: Sequence[str]) -> dict[str, Any]:
     for number, word in enumerate(words, 1):
         if "=" not in word:
             # The word is not repeated: it may be a secret that lost its key to a stray space.
@@ -49,7 +53,7 @@ def from_words(words: Sequence[str], **defaults: Any) -> Job:
                 "quote a value that has spaces, and give a job file first."
             )
         _assign(settings, *word.split("=", 1))
-    return Job(**settings)
+    return settings
 
 
 def _assign(settings: dict[str, Any], dotted: str, text: str) -> None:
@@ -78,16 +82,29 @@ def _is_list(text: str) -> bool:
     return text[:1] + text[-1:] in ("[]", "{}") and not os.path.exists(text)
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def read_text_values(path: Path) -> dict[str, Any]:
+    """A YAML or JSON file of settings, with every value as it was typed."""
+    return _parse_settings(_read_bytes(path), path, typed=False)
+
+
+def _read_bytes(path: Path) -> bytes:
     try:
         with path.expanduser().open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            return file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read the job file {path}: {error.strerror}.") from None
-    typed = _parse(content, str(path), typed=True)
-    if not isinstance(typed, dict):
+
+
+def _parse_settings(content: bytes, path: Path, *, typed: bool) -> dict[str, Any]:
+    if not isinstance(settings := _parse(content, str(path), typed=typed), dict):
         raise InputError(f"{path} must hold settings, one `key: value` to a line.")
-    as_text = keys.normalise(_parse(content, str(path), typed=False))
+    return settings
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    content = _read_bytes(path)
+    typed = _parse_settings(content, path, typed=True)
+    as_text = keys.normalise(_parse_settings(content, path, typed=False))
     settings = {key: value for key, value in as_text.items() if value not in _UNSET}
     if "trainer_args" in settings:
         settings["trainer_args"] = keys.normalise(typed)["trainer_args"]

@@ -29,6 +29,8 @@ def test_the_size_said_before_the_first_step_is_that_of_a_checkpoint(kind, tmp_p
         optimizers=(own, None),
         callbacks=[jobsdk.DiskGuard()],
     ).train()
-    said = re.search(r"takes (\S+) MB: .* With 2 at once, they need (\S+) MB", capsys.readouterr().err)
+    said = re.search(
+        r"takes (\S+) MB: .* With 2 at once, they need (\S+) MB", capsys.readouterr().err
+    )
     for megabytes, folder in zip(said.groups(), ("out/checkpoint-2", "out"), strict=True):
         assert 0.99 < float(megabytes) * 1e6 / size_of(tmp_path / folder) < 1.05
