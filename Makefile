@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint docs
 
 install: $(READY)
 
@@ -23,6 +23,9 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m compileall -q jobsdk entrypoints
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+docs: $(READY)
+	$(BIN)/python docs/job_table.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ run = jobsdk.launch(model="HuggingFaceTB/SmolLM2-135M-Instruct", data="chat.json
 run.wait()
 """
 
+import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -54,6 +55,8 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'jobsdk' has no attribute {name!r}")
+    # The Hub's library says so as it is imported in a notebook. Our bars need no widgets.
+    warnings.filterwarnings("ignore", "IProgress not found", module="tqdm.auto")
     return getattr(import_module(f"jobsdk.{_MODULES[name]}"), name)
 
 

@@ -66,10 +66,11 @@ def share_done(status: Status) -> float | None:
 
 
 def as_html(status: Status) -> str:
-    return HTML_BLOCK.format(html_table(fields(status)))
+    rows = [(name, text.replace("  ", " · ")) for name, text in fields(status)]
+    return HTML_BLOCK.format(html_table(rows))
 
 
-def html_table(rows: Sequence[Sequence[str]]) -> str:
+def html_table(rows: Sequence[Sequence[str]], title: str = "") -> str:
     """Names and their values or, with more columns, a table whose first row is its head."""
     lines = []
     for number, cells in enumerate(rows):
@@ -79,7 +80,8 @@ def html_table(rows: Sequence[Sequence[str]]) -> str:
             for tag, cell in zip(tags, cells, strict=True)
         )
         lines.append(f"<tr>{''.join(marked)}</tr>")
-    return f"<table>{''.join(lines)}</table>"
+    head = f'<div style="margin-top: 1em; opacity: .7">{title}</div>' * bool(title)
+    return f'{head}<table style="margin-left: 0">{"".join(lines)}</table>'
 
 
 def duration(seconds: "float | Range") -> str:

@@ -35,7 +35,15 @@ def as_text(plan: "Plan") -> str:
 
 
 def as_html(plan: "Plan") -> str:
-    return HTML_BLOCK.format("".join(html_table(rows) for rows in _tables(plan) if rows))
+    summary, ledger, peaks, others, remarks = _tables(plan)
+    titled = {
+        "": summary,
+        "Before you launch" if plan.fits else "It does not fit": remarks,
+        "What it needs in each phase": ledger,
+        "What makes up each peak": peaks,
+        "Other instances": others,
+    }
+    return HTML_BLOCK.format("".join(html_table(rows, t) for t, rows in titled.items() if rows))
 
 
 def warn(plan: "Plan") -> None:

@@ -12,6 +12,7 @@ import pytest
 
 import estimator_script
 import jobsdk
+import notebooks
 import tiny
 from jobsdk import Job, RunFailed
 from jobsdk.backends import docker
@@ -94,6 +95,20 @@ def test_with_a_home_smaller_than_the_model_plain_loading_dies_and_the_job_compl
     assert TOKEN not in described
     assert not [p for p in Path().rglob("*") if p.is_file() and TOKEN.encode() in p.read_bytes()]
     assert containers() == []
+
+
+@pytest.mark.docker
+def test_the_falcon_notebook(boxed, aws, hub, model, monkeypatch):
+    for name in ("tiiuae/falcon-40b", "tiiuae/falcon-rw-1b"):
+        hub.repositories[name] = {"main": model("falcon")}
+    aws.image_environment["HF_ENDPOINT"] = hub.url
+    monkeypatch.setenv("JOBSDK_ROLE", aws.role)
+    changes = {
+        'backend="docker"': f'backend="docker", image="bare", docker_args={boxed["docker_args"]}',
+        "lora_r=4": "lora_r=4, processes=1",  # the stand-in has none of that type's four GPUs
+    }
+    assert "1 x ml.g5.12xlarge" in notebooks.execute("falcon_docker_sagemaker", changes)
+    assert json.loads(Path("notebooks/falcon-adapter/adapter_config.json").read_text())["r"] == 4
 
 
 @pytest.mark.docker

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
 import estimator_script
 import jobsdk
+import notebooks
 import tiny
 from jobsdk import RunFailed
 from shell import cli, cli_json, require_mounts, until
@@ -29,33 +29,37 @@ def jsonl(rows):
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
-def test_launch_trains_and_another_machine_gets_the_adapter(aws, cloud_job, monkeypatch):
-    run = jobsdk.launch(**cloud_job, eval_share=0.1)
-    status = run.wait()
-    assert (status.state, status.step, status.instance_type) == ("completed", 3, "ml.m5.xlarge")
+def test_the_mistral_notebook_and_another_machine_gets_its_model(aws, hub, model, monkeypatch):
+    name = "mistralai/Mistral-7B-Instruct-v0.2"
+    hub.repositories[name] = {"main": model("mistral")}
+    aws.image_environment["HF_ENDPOINT"] = hub.url
+    aws.put({"chat.jsonl": jsonl(tiny.chats(400))}, "bucket")
+    monkeypatch.setenv("JOBSDK_ROLE", aws.role)
+    assert "estimated cost" in notebooks.execute("mistral_spot")
+    (run,) = map(jobsdk.attach, aws.jobs)
+    status = run.status()
+    assert aws.jobs[run.id].request["EnableManagedSpotTraining"]
     assert status.output == f"s3://{aws.BUCKET}/jobsdk/runs/{run.id}/"
     assert status.billed_seconds == aws.jobs[run.id].description["BillableTimeInSeconds"]
-    assert aws.objects(status.output + "checkpoints/checkpoint-3/jobsdk-checkpoint.json")
+    assert aws.objects(f"{status.output}checkpoints/checkpoint-{status.step}/jobsdk-checkpoint")
 
     assert run.usage()["completed"]
     last = run.metrics()[-1]
     names = {"train:step": "step", "train:loss": "loss", "eval:loss": "eval_loss"}
     for metric in aws.jobs[run.id].request["AlgorithmSpecification"]["MetricDefinitions"]:
-        name = names.get(metric["Name"], metric["Name"].partition(":")[2])
-        assert float(re.findall(metric["Regex"], run.logs())[-1]) == last[name]
+        key = names.get(metric["Name"], metric["Name"].partition(":")[2])
+        assert float(re.findall(metric["Regex"], run.logs())[-1]) == last[key]
 
     monkeypatch.setenv("JOBSDK_HOME", "another-machine")
     assert [listed["run"] for listed in cli_json("list")] == [run.id]
     folder = Path(cli_json("download", run.id)["path"])
     assert folder == Path("outputs", run.id, "model").absolute() == jobsdk.attach(run.id).download()
-    assert any(
-        p.any()
-        for n, p in AutoPeftModelForCausalLM.from_pretrained(folder).named_parameters()
-        if "lora_B" in n
-    )
+    merged, base = (load_file(f / "model.safetensors") for f in (folder, model("mistral")))
+    assert merged.keys() == base.keys()
+    assert not all(torch.equal(merged[key], base[key]) for key in base)
     arn = aws.jobs[run.id].description["TrainingJobArn"]
     monkeypatch.delenv("AWS_DEFAULT_REGION")
-    assert jobsdk.attach(arn).status().model == str(cloud_job["model"])
+    assert jobsdk.attach(arn).status().model == name
 
 
 def test_submit_reads_a_gated_model_through_secrets_manager(aws, hub, model, cloud_job):
