@@ -22,7 +22,7 @@ demo: $(READY)
 # Tests start hundreds of processes, which must not each compile the source.
 test: $(READY)
 	$(BIN)/python -m compileall -q jobsdk entrypoints
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --ignore tests/test_wheel.py $(ARGS)
 
 docs: $(READY)
 	$(BIN)/python docs/job_table.py
@@ -31,3 +31,8 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Apart from the others, since pip takes minutes to fill its empty environments.
+.PHONY: test-install
+test-install: $(READY)
+	$(BIN)/python -m pytest --numprocesses 2 tests/test_wheel.py

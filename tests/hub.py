@@ -34,6 +34,8 @@ class _Handler(BaseHTTPRequestHandler):
         name = (api or file or [None, None])[1]
         if path == "/api/whoami-v2":
             return self._send(200, b'{"name": "acme", "auth": {"accessToken": {"role": "write"}}}')
+        if path.endswith("/additional_chat_templates"):
+            return self._send(404, headers={"X-Error-Code": "EntryNotFound"})
         if name in self.server.pushed:
             private = self.server.pushed[name]["private"]
             return self._send(200, json.dumps({"id": name, "private": private}).encode())

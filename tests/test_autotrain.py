@@ -1,4 +1,4 @@
-"""AutoTrain's settings as job files. test_incidents.py and test_wheel.py run what comes out."""
+"""AutoTrain's settings as job files. test_incidents.py runs one locally."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 from jobsdk import InputError
 from jobsdk.autotrain import convert
 from jobsdk.jobfile import as_job
-from shell import SHARED_DATA, needs_shared_data
+from shell import ROOT, SHARED_DATA, cli, needs_shared_data, require_mounts
 
 SECRET = "hf_" + "a1B2" * 9
 
@@ -20,6 +20,18 @@ def converted(content, *words):
     assert SECRET not in text
     Path("job.yaml").write_text(text)
     return as_job("job.yaml", {}), "\n".join(line for line in text.split("\n") if line[:1] == "#")
+
+
+def test_the_example_converts_by_one_command_and_runs_on_sagemaker(aws, model):
+    require_mounts()
+    Path("examples").symlink_to(ROOT / "examples")
+    where = {"instance_type": "ml.m5.xlarge", "role": aws.role}
+    done = cli("convert", "examples/autotrain/config.yml", model=model("llama"), **where)
+    assert "No equal: use_flash_attention_2='true'" in done.stderr
+    Path("job.yaml").write_text(done.stdout)
+    done = cli("submit", "job.yaml", epochs=1)
+    assert "10 steps of 4 rows" in done.stderr
+    assert Path("pirate/model/model.safetensors").exists(), done.stderr
 
 
 @needs_shared_data

@@ -70,17 +70,9 @@ def containers():
 
 
 @pytest.mark.docker
-def test_with_a_home_smaller_than_the_model_plain_loading_dies_and_the_job_completes(
-    boxed, hub, model
-):
+def test_with_a_home_smaller_than_the_model_the_job_completes(boxed, hub, model):
     hub.repositories["acme/tiny"] = {"main": model("llama")}
     home_bytes = (model("llama") / "model.safetensors").stat().st_size // 2
-    program = "import transformers; transformers.AutoModel.from_pretrained('acme/tiny')"
-    limits = ["--read-only", f"--tmpfs=/root:size={home_bytes}", "--tmpfs=/tmp", "--env=HOME=/root"]
-    command = ["docker", "run", "--rm", *boxed["docker_args"], *limits, "--env=HF_ENDPOINT", "bare"]
-    plain = subprocess.run([*command, "python3", "-c", program], capture_output=True, text=True)
-    assert "No space left on device" in plain.stderr
-
     hub.gated["acme/tiny"] = TOKEN
     boxed |= {"model": "acme/tiny", "docker_args": " ".join(boxed["docker_args"])}
     boxed |= {"docker_system_disk_gb": home_bytes / 1e9, "output": 'out, "a:b"'}

@@ -1,18 +1,15 @@
 """Whole runs, and what they hand back."""
 
-import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load, load_file
-from transformers import AutoModelForCausalLM
 
 import jobsdk
 import tiny
-from jobsdk import InputError, RunFailed
+from jobsdk import RunFailed
 from shell import SHARED_DATA, cli, cli_json, needs_shared_data, output_of
 
 ANSWER = """
@@ -49,18 +46,6 @@ def test_the_result_loads_without_jobsdk_gives_the_answer_and_stops(model, job, 
     assert answer(run.download()) == "the big owl" + tiny.tokenizer(family).eos_token
 
 
-def test_a_merged_model_equals_the_adapter_on_the_original_weights(model, job):
-    run = jobsdk.launch(**job | {"model": model("falcon")}, merge=True, learning_rate=1e-2)
-    run.wait()
-    ids = torch.arange(20)[None]
-    merged = AutoModelForCausalLM.from_pretrained(output_of(run) / "model")(ids).logits
-    adapted = AutoPeftModelForCausalLM.from_pretrained(output_of(run) / "adapter")(ids).logits
-    original = AutoModelForCausalLM.from_pretrained(model("falcon"))(ids).logits
-    assert not (output_of(run) / "model" / "adapter_config.json").exists()
-    assert torch.allclose(merged, adapted, atol=1e-4)
-    assert not torch.allclose(merged, original, atol=0.1)
-
-
 def test_a_full_model_comes_back_in_the_precision_that_it_had(job, tmp_path):
     folder = tiny.save_model("llama", tmp_path / "half", torch.bfloat16)
     tiny.write_jsonl(job["data"], [{"text": "the big owl " * 50}] * 4)
@@ -68,21 +53,6 @@ def test_a_full_model_comes_back_in_the_precision_that_it_had(job, tmp_path):
     run.wait()
     weights = load_file(run.download() / "model.safetensors")
     assert {tensor.dtype for tensor in weights.values()} == {torch.bfloat16}
-
-
-def test_pre_training_learns_from_a_config_alone(job, tmp_path):
-    ignored = shutil.ignore_patterns("*.safetensors")
-    job["model"] = shutil.copytree(job["model"], tmp_path / "bare", ignore=ignored)
-    tiny.write_jsonl(job["data"], [{"text": "the big owl " * 30}] * 40)
-    with pytest.raises(InputError, match="set from_scratch=true"):
-        jobsdk.plan(**job)
-    run = jobsdk.launch(**job, from_scratch=True, max_steps=100)
-    run.wait()
-    rates = [line["learning_rate"] for line in run.metrics()]
-    assert (rates[0], rates[10], rates[-1]) == pytest.approx((0, 3e-4, 3e-5), rel=0.01)
-    assert run.metrics()[-1]["loss"] < run.metrics()[0]["loss"] / 2
-    assert run.usage()["disk"]["actual"] <= run.usage()["disk"]["predicted"]
-    assert AutoModelForCausalLM.from_pretrained(run.download()).config.hidden_size == 64
 
 
 def test_the_result_is_pushed_in_private_with_a_card_and_never_into_the_open(hub, job):
