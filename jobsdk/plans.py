@@ -13,6 +13,7 @@ from jobsdk.data import recipe
 from jobsdk.data.inputs import MANIFEST
 from jobsdk.display import duration
 from jobsdk.errors import InputError
+from jobsdk.folders import size_of
 from jobsdk.job import Job
 from jobsdk.jobfile import JobSource, as_job
 from jobsdk.keys import on_s3
@@ -49,7 +50,10 @@ class Plan:
     _offer: "Offer | None" = None
     _others: "list[Offer]" = field(default_factory=list)
     _secrets: tuple[str, ...] = ()
-    _resumes: "Record | Earlier | None" = None
+    _earlier_run: Record | None = None
+    """The one on this machine that it goes on from."""
+    _earlier_job: "Earlier | None" = None
+    """The same on SageMaker."""
 
     @property
     def job(self) -> Job:
@@ -140,9 +144,9 @@ class Plan:
         return make_estimator(plan._sagemaker(new_run_id(self.job)))
 
     def launch(self) -> Run:
-        earlier, run_id = self._resumes, new_run_id(self.job)
+        earlier, run_id = self._earlier_run, new_run_id(self.job)
         if self._offer:
-            launch = self._sagemaker(getattr(earlier, "next_name", run_id))
+            launch = self._sagemaker(self._earlier_job.next_name if self._earlier_job else run_id)
             record = Record.of(launch.request["TrainingJobName"], launch.job)
             launch.upload()
             launch.create(record)
@@ -152,7 +156,7 @@ class Plan:
             self.require_fit()
             folder = self.job.output or output.DEFAULT_PARENT / run_id
             record = Record.of(run_id, self.job.replace(output=folder))
-            if isinstance(earlier, Record):
+            if earlier:
                 record = earlier.model_copy(update={"job": record.job})
             start(replace(self._facts, job=self.job), record, again=bool(earlier))
         return Run(record)
@@ -167,7 +171,7 @@ class Plan:
         self.require_fit()
         if self._offer is None:
             raise InputError(f"That needs backend=sagemaker, not backend={self.job.backend}.")
-        checkpoints = getattr(self._resumes, "checkpoints", None)
+        checkpoints = self._earlier_job.checkpoints if self._earlier_job else None
         return Launch(
             replace(self._facts, job=self.job), name, self._offer, self._secrets, checkpoints
         )
@@ -186,7 +190,7 @@ def plan(job: JobSource = None, /, **settings: Any) -> Plan:
 def plan_resume(run: Run, changes: Callable[[dict[str, Any]], Job]) -> Plan:
     """`changes` lays the user's new settings over the run's own."""
     record = Record.find(run.id) or run._record  # an earlier resume may have changed it
-    earlier: Record | Earlier = record
+    earlier = None
     if on_aws := record.job["backend"] == "sagemaker":
         from jobsdk.backends.sagemaker.earlier import find_earlier, latest_try
 
@@ -196,7 +200,7 @@ def plan_resume(run: Run, changes: Callable[[dict[str, Any]], Job]) -> Plan:
     status = run.status()
     if status.state in ("running", "completed"):
         raise InputError(f"Run {run.id} is {status.state}, so there is nothing to resume.")
-    settings = _as_given(earlier.job, run) if isinstance(earlier, Record) else earlier.settings
+    settings = earlier.settings if earlier else _as_given(record.job, run)
     before, job = Job(**settings), changes(settings)
     refuse_changes(before.model_dump(mode="json"), job, f"Run {run.id}")
     for name in ("model", "output", *["region"] * on_aws):
@@ -209,7 +213,7 @@ def plan_resume(run: Run, changes: Callable[[dict[str, Any]], Job]) -> Plan:
     done = status.step or 0
     planned = _plan_sagemaker(job, steps_done=done) if on_aws else _plan_here(job, run.id, done)
     check_data(planned._facts, planned._forecast)
-    return replace(planned, _resumes=earlier)
+    return replace(planned, _earlier_job=earlier, _earlier_run=None if on_aws else record)
 
 
 def _as_given(settings: dict[str, Any], run: Run) -> dict[str, Any]:
@@ -229,9 +233,8 @@ def _plan_here(job: Job, resumed: str = "", steps_done: int = 0) -> Plan:
     # A run's own root leads to these same folders.
     layout = Layout(folder, output.scratch_folder(job.scratch, folder), resumed)
     if resumed and facts.preparer == "job":
-        layout = replace(
-            layout, store=str(layout.stores / facts.at_length(facts.lengths(job)[0]).recipe)
-        )
+        # To know which store is its own would take reading all the data. The job does, and checks.
+        layout = replace(layout, store=str(max(layout.stores.glob("*/"), key=size_of, default="")))
     if job.backend == "docker":
         limit = int(job.docker_memory_gb * 1e9) if job.docker_memory_gb else None
         here = machine.this_machine(machine.find_gpus(), limit)
@@ -258,6 +261,9 @@ def launch(job: JobSource = None, /, **settings: Any) -> Run:
 
     Raises `InputError`, with nothing started, if the input is bad or the job cannot fit.
     """
-    planned = plan(job, **settings)
+    return warn_and_launch(plan(job, **settings))
+
+
+def warn_and_launch(planned: Plan) -> Run:
     plan_view.warn(planned)
     return planned.launch()

@@ -156,13 +156,10 @@ class Run:
         `settings` may change where it runs and for how long, but not what a step learns. On
         SageMaker that is a new job, so use the run that is returned.
         """
-        from jobsdk import plan_view
         from jobsdk.job import Job
-        from jobsdk.plans import plan_resume
+        from jobsdk.plans import plan_resume, warn_and_launch
 
-        planned = plan_resume(self, lambda own: Job(**own).replace(**settings))
-        plan_view.warn(planned)
-        return planned.launch()
+        return warn_and_launch(plan_resume(self, lambda own: Job(**own).replace(**settings)))
 
     def download(self, destination: str | os.PathLike[str] | None = None) -> Path:
         """The folder of the finished model: `destination`, or else `model/` in the run's output."""

@@ -13,9 +13,9 @@ from jobsdk.data.inputs import MANIFEST, Inputs, everything, find_inputs
 from jobsdk.data.manifest import Manifest
 from jobsdk.data.writer import Order, write_store
 from jobsdk.errors import InputError
-from jobsdk.folders import make_folder
+from jobsdk.folders import make_folder, size_of
 from jobsdk.keys import on_s3
-from jobsdk.planning import torchless
+from jobsdk.planning import disk, torchless
 from jobsdk.planning.sources import connect
 from jobsdk.progress import note
 
@@ -23,11 +23,11 @@ _LOCK = ".lock"
 _OWN = re.compile(r"[0-9a-f]{12}/.*|(train|eval)-\d{6}\.bin|manifest\.json|\.lock")
 
 
-def find_store(folder: Folder, name: str | None = None) -> Manifest | None:
-    """The store that is there, if it is whole and, given a `name`, of that recipe."""
+def find_store(folder: Folder, name: str) -> Manifest | None:
+    """The store that is there, if it is whole and of that recipe."""
     with suppress(InputError):
         manifest = Manifest.of(folder)
-        if name in (None, manifest.recipe) and not manifest.missing_shard(folder, folder.sizes()):
+        if name == manifest.recipe and not manifest.missing_shard(folder, folder.sizes()):
             return manifest
     return None
 
@@ -52,15 +52,20 @@ def copy_store(source: Folder, destination: Folder) -> None:
     destination.write(MANIFEST, source.read(MANIFEST))
 
 
-def keep_store(order: Order, started: torchless.Call | None = None) -> Manifest | None:
+def keep_store(
+    order: Order, started: torchless.Call | None = None, room: disk.Write | None = None
+) -> Manifest | None:
     """None on all hosts but the first. Another store that is there stays until this is whole.
 
-    `started` is a fresh helper, if the caller has one waiting."""
+    `started` is a fresh helper, if the caller has one waiting. `room` is what the disk must have
+    if the store is yet to be made."""
     folder = order.folder
     with _alone_in(folder):
         if manifest := find_store(folder, order.recipe):
             note(f"The store in {folder.location} has this very data, and is used again.")
             return manifest
+        if room:
+            disk.check([room], {room.path: size_of(room.path / order.recipe[:12])})
         before = _versions(order)
         size = sum(source.size for source in everything(order.inputs))
         # In a process of its own, large data leaves no memory behind.

@@ -7,11 +7,10 @@ from typing import Any
 
 from jobsdk.data import report
 from jobsdk.data.folder import Folder
-from jobsdk.data.keeping import find_store, keep_store
+from jobsdk.data.keeping import keep_store
 from jobsdk.data.manifest import Manifest
 from jobsdk.data.writer import Order
 from jobsdk.errors import InputError
-from jobsdk.folders import size_of
 from jobsdk.jobfile import JobSource, as_job
 from jobsdk.planning import disk, machine, torchless
 from jobsdk.planning.amounts import refuse_overlong
@@ -48,11 +47,9 @@ def prepare_here(
 ) -> Manifest:
     """`facts` are those `at_length`. `setting` is the one that moves the folder."""
     job, path = facts.job, Path(folder.location)
-    if not (folder.is_remote or find_store(folder, facts.recipe)):
-        write = disk.store(facts.amounts(job.max_length or 0), path, setting)
-        disk.check([write], {path: size_of(path / facts.recipe[:12])})
+    room = disk.store(facts.amounts(job.max_length or 0), path, setting)
     workers = facts.workers(machine.count_cpus(), machine.ram_limit())
     order = Order(job, facts.model.folder, facts.inputs, folder, facts.recipe, workers)
-    manifest = keep_store(order, started)
+    manifest = keep_store(order, started, None if folder.is_remote else room)
     assert manifest  # there is one host
     return manifest

@@ -66,14 +66,15 @@ class Launch:
             name, self.aws.region, role, output, checkpoints, stores, channels, offer, secrets
         )
         self.request = self._first_request = build_request(job, booking)
+        shapes = self.aws.client("sagemaker").meta.service_model
+        check_request(self.request, shapes)
         self._is_stored = bool(self._store and find_store(self._store, facts.recipe))
         if offer.cpu_job and self._store and not self._is_stored:
             booking = replace(booking, channels=code | self._stage_cpu_job())
             self._first_request = build_cpu_request(
                 job, booking, offer.cpu_job, self._store.location
             )
-        for request in (self.request, self._first_request):
-            check_request(request, self.aws.client("sagemaker").meta.service_model)
+            check_request(self._first_request, shapes)
 
     def _find_output(self) -> str:
         job = self.job
