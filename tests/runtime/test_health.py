@@ -9,7 +9,10 @@ from itertools import accumulate
 
 import pytest
 
-from jobsdk.runtime.health import diagnose
+from jobsdk import InputError
+from jobsdk.runtime import checkpoints, space
+from jobsdk.runtime.health import Rollbacks, diagnose
+from jobsdk.runtime.layout import Layout
 from shell import small_disk
 
 
@@ -59,3 +62,19 @@ except JobsdkError as error:
     assert left == ["b"]
     assert f"it needs 4.0 MB, and 3.5 MB is free. On {tmp_path}/disk the space is in: " in message
     assert f"{tmp_path}/disk/videos 5.0 MB, {tmp_path}/disk/out/b 2.0 MB." in message
+
+
+def test_room_for_a_merge_is_never_taken_from_the_newest_checkpoint_or_the_best(tmp_path):
+    layout = Layout(tmp_path, tmp_path / "scratch", "run")
+    for step in (1, 2, 3, 4):
+        checkpoints.folder_of(layout, step).mkdir(parents=True)
+    (checkpoints.folder_of(layout, 4) / "trainer_state.json").write_text('{"best_global_step": 2}')
+    assert not space.has_room(tmp_path, 10**18, checkpoints.spare_after_training(layout))
+    assert checkpoints.steps_in(layout) == [4, 2]
+
+
+def test_rollbacks_of_a_later_release_are_refused_and_not_taken_for_none(tmp_path):
+    (tmp_path / "later").write_text('{"format": 2, "rollbacks": []}')
+    with pytest.raises(InputError, match="Upgrade jobsdk"):
+        Rollbacks.read(tmp_path / "later")
+    assert Rollbacks.read(tmp_path / "absent") == []
