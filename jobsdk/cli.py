@@ -26,6 +26,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+# So that `--model x` reaches the reader of settings, which says how to write it.
+_TAKES_SETTINGS = {"ignore_unknown_options": True}
 Words = Annotated[
     list[str] | None, typer.Argument(metavar="[JOB.yaml] [KEY=VALUE]...", show_default=False)
 ]
@@ -36,7 +38,24 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before spendi
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 
 
-@app.command()
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(version("jobsdk"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command(context_settings=_TAKES_SETTINGS)
 def submit(
     words: Words = None,
     dry_run: Annotated[
@@ -50,6 +69,8 @@ def submit(
     """Fine-tune a model, and watch it train.
 
     For example: jobsdk submit model=OWNER/NAME data=chat.jsonl epochs=3 output=out
+
+    docs/job.md lists the settings.
     """
     from jobsdk import plan_view
     from jobsdk.jobfile import from_words
@@ -67,7 +88,7 @@ def submit(
             _print(as_json, planned.as_dict(), repr(planned))
 
 
-@app.command()
+@app.command(context_settings=_TAKES_SETTINGS)
 def resume(
     run_id: RunId,
     words: Settings = None,
@@ -84,9 +105,9 @@ def resume(
         _launch(planned, detach=detach, yes=yes, as_json=as_json)
 
 
-@app.command()
+@app.command(context_settings=_TAKES_SETTINGS)
 def plan(words: Words = None, as_json: Json = False) -> None:
-    """Show the machine, disk, memory, hours and dollars that a job needs."""
+    """Show a job's machine, disk, memory, hours and dollars."""
     from jobsdk.jobfile import from_words
 
     with _reporting_errors(as_json):
@@ -95,7 +116,7 @@ def plan(words: Words = None, as_json: Json = False) -> None:
         raise typer.Exit(0 if planned.fits else 2)
 
 
-@app.command()
+@app.command(context_settings=_TAKES_SETTINGS)
 def prepare(words: Words = None, as_json: Json = False) -> None:
     """Write the token store that a job would train on to its output."""
     from jobsdk.jobfile import from_words
@@ -185,7 +206,7 @@ def report(
     file: Annotated[str | None, typer.Argument(help="Unset, RUN.html in this folder.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a run's curves, resources and cost as one HTML page, and print its path."""
+    """Write one HTML page on a run, and print its path."""
     with _reporting_errors(as_json):
         path = str(jobsdk.attach(run_id).report().save(file or "."))
         _print(as_json, {"run": run_id, "path": path}, path)
@@ -220,7 +241,7 @@ def list_runs(as_json: Json = False) -> None:
         print(table([("RUN", "BACKEND", "STATE", "STEP", "LOSS", "OUTPUT"), *rows]))
 
 
-@app.command()
+@app.command(context_settings=_TAKES_SETTINGS)
 def doctor(words: Words = None, as_json: Json = False) -> None:
     """Check AWS, the Hub, Docker and the GPU, and give the fixes."""
     from jobsdk.display import table
@@ -302,6 +323,12 @@ def _launch(planned: "jobsdk.Plan", *, detach: bool, yes: bool, as_json: bool) -
 def _wait(run: "jobsdk.Run", as_json: bool) -> None:
     ended = run.wait()
     _print_status(ended, as_json)
+    if ended.state == "completed" and not as_json:
+        print(
+            f"For the model's folder: jobsdk download {run.id}\n"
+            f"For its curves and how to load it: jobsdk report {run.id}",
+            file=sys.stderr,
+        )
     raise typer.Exit(ended.exit_code or 0)
 
 

@@ -1,6 +1,7 @@
 """Progress for a person who waits: a bar on a screen or in a notebook, a few lines in a file."""
 
 import html
+import os
 import sys
 import time
 from collections.abc import Sequence
@@ -123,7 +124,10 @@ class _Lines:
 
 class _TerminalBar:
     def __init__(self) -> None:
-        self._bar = tqdm(total=1, bar_format="{desc}", dynamic_ncols=True)
+        # On a terminal that tells no size, as `docker exec` makes, tqdm would show nothing.
+        has_size = all(os.get_terminal_size(sys.stderr.fileno()))
+        size = {"dynamic_ncols": True} if has_size else {"ncols": 100, "nrows": 24}
+        self._bar = tqdm(total=1, bar_format="{desc}", **size)
 
     def draw(self, status: Status, line: str) -> bool:
         share = share_done(status)

@@ -6,6 +6,8 @@ in which `2e-5` is a number and `no` is a word.
 """
 
 import os
+import re
+import shlex
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
@@ -25,6 +27,13 @@ MAX_ALIASES = 16
 JobSource = Job | str | os.PathLike[str] | None
 
 _UNSET = ("", "~", "null", "Null", "NULL", "None")
+_DATA_SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet", ".conll")
+# Of text that was pasted from a page or a chat.
+_HINTS = {
+    "\t": " Indent with spaces, not tabs.",
+    "\xa0": " It has a no-break space. Type the spaces again.",
+    "```": " Remove the lines with ```.",
+}
 
 
 def as_job(source: JobSource, settings: Mapping[str, Any]) -> Job:
@@ -38,6 +47,14 @@ def as_job(source: JobSource, settings: Mapping[str, Any]) -> Job:
 def from_words(words: Sequence[str], **defaults: Any) -> Job:
     """A job from a command line: an optional file, then `key=value` and `key.entry=value`."""
     settings = deepcopy(defaults)
+    for word in words:
+        if flag := re.match(r"--?([A-Za-z][\w.-]{0,40})(=|$)", word):
+            raise InputError(
+                f"There is no option {flag[0].rstrip('=')}. A setting is written without dashes, "
+                f"as {keys.spell(flag[1])}=VALUE, and --help lists the options."
+            )
+    if words and "=" not in words[0] and Path(words[0]).suffix.lower() in _DATA_SUFFIXES:
+        raise InputError(f"That is no job file. Write {shlex.quote(f'data={words[0]}')}.")
     if words and ("=" not in words[0] or os.path.isfile(words[0])):
         settings |= _read_file(Path(words[0]))
         words = words[1:]
@@ -125,7 +142,9 @@ def _parse(content: str | bytes, name: str, *, typed: bool) -> Any:
         where = f" at line {mark.line + 1}" if mark else ""
         problem = getattr(error, "problem", None) or "it is not plain UTF-8 text"
         problem = problem.split(" with value")[0]
-        raise InputError(f"{name} is not valid YAML{where}: {problem}.") from None
+        text = content if isinstance(content, str) else content.decode(errors="replace")
+        hints = "".join(hint for sign, hint in _HINTS.items() if sign in text)
+        raise InputError(f"{name} is not valid YAML{where}: {problem}.{hints}") from None
 
 
 def _check_shape(content: str | bytes, name: str) -> None:

@@ -23,6 +23,7 @@ _BAD_CREDENTIALS = {
     "UnrecognizedClientException",
 }
 _MODELS = botocore.loaders.create_loader()  # shared, since parsing them takes most of the time
+_NO_REGION = "No AWS region is set. Set region, as region=us-east-1, or AWS_REGION."
 _LOG_IN = "Run `aws configure` or `aws sso login`, or set AWS_PROFILE."
 
 
@@ -50,9 +51,7 @@ class Aws:
     @property
     def region(self) -> str:
         if not self.session.region_name:
-            raise InputError(
-                "No AWS region is set. Set region, as region=us-east-1, or AWS_REGION."
-            )
+            raise InputError(_NO_REGION)
         return str(self.session.region_name)
 
     def client(self, service: str) -> Any:
@@ -95,6 +94,8 @@ def explained(action: str) -> Iterator[None]:
         raise Refused(f"{action} failed: {message}", code) from None
     except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
         raise Unreachable(f"{action} got no answer: {error}") from None
+    except exceptions.NoRegionError:
+        raise InputError(_NO_REGION) from None
     except exceptions.ParamValidationError as error:
         raise InputError(f"{action} failed: {error}") from None
     except exceptions.BotoCoreError as error:

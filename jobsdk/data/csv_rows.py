@@ -43,7 +43,8 @@ class Header:
                 f"that has {self.separator!r} in double quotes."
             )
         repeated = [cell.strip() for cell in cells] == self.names  # files that were joined
-        is_blank = repeated or not any(map(str.strip, cells))
+        is_fence = cells == ["```"] and len(self.names) > 1  # of rows pasted from a chat
+        is_blank = repeated or is_fence or not any(map(str.strip, cells))
         return {} if is_blank else dict(zip(self.names, cells, strict=False))
 
 

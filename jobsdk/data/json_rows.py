@@ -14,7 +14,17 @@ from jobsdk.data.files import BATCH_BYTES, MAX_ROW_BYTES, TOO_LONG, BadRow, Batc
 
 NOT_UTF8 = "this is not UTF-8 text. Save the file as UTF-8."
 _DECODER = json.JSONDecoder(strict=False)
-_BETWEEN = re.compile(r"[\s,\ufeff]*")
+_FENCE = r"```\w*"
+"""It comes along when rows are pasted from a chat. Like a comment, it is never a row."""
+_BETWEEN = re.compile(rf"(?:[\s,\ufeff]+|{_FENCE}|//.*\n)*+")
+# By how they begin, the files that are given as data by mistake.
+_NOT_ROWS = {
+    "PK\x03\x04": "this is a spreadsheet or a zip file. Save it as CSV UTF-8, or unpack it.",
+    "%PDF-": "this is a PDF. Give its text as a .txt file.",
+    "version https://git-lfs": "this is only Git LFS's pointer to the file. Run `git lfs pull`.",
+    "<!DOCTYPE html": "this is a web page. If it was downloaded, use the link to the raw file.",
+    "{'": "this is how Python prints a dict. Write each row with json.dumps.",
+}
 
 
 def parse(line: bytes) -> dict[str, Any]:
@@ -29,8 +39,11 @@ def parse(line: bytes) -> dict[str, Any]:
     # Python's parser is slower, and passes over a broken character, which may be in a field that
     # is not used. Joining files with `cat` leaves byte-order marks on any line.
     text = line.decode("utf-8-sig", "surrogateescape").strip().removesuffix(",")
-    if not text:
+    if not text or text.startswith(("//", "#")) or re.fullmatch(_FENCE, text):
         return {}
+    for start, problem in _NOT_ROWS.items():
+        if text.startswith(start):
+            raise BadRow(problem)
     if "\0" in text[:8]:
         raise BadRow(NOT_UTF8)
     if not text.startswith("{"):
@@ -97,7 +110,7 @@ def read_values(file: DataFile, stream: BinaryIO) -> Iterator[Batch]:
                 raise file.error(0, number, TOO_LONG if endless else _invalid(error)) from None
             line, counted = line + text.count("\n", counted, at), at
             is_row = isinstance(value, dict)
-            rows.append(value if is_row else BadRow(f"expected an object, found {value!a:.40}."))
+            rows.append(value if is_row else _not_an_object(value))
             places.append(line)
             at = after
         line += text.count("\n", counted, at)
@@ -108,6 +121,11 @@ def read_values(file: DataFile, stream: BinaryIO) -> Iterator[Batch]:
             if is_open:
                 raise file.error(0, line, "the array has no closing ], so the file is cut short.")
             return
+
+
+def _not_an_object(value: Any) -> BadRow:
+    field = "text" if isinstance(value, str) else "messages"
+    return BadRow(f'expected an object, found {value!a:.40}. Write each as {{"{field}": ...}}.')
 
 
 def values_within(file: DataFile, text: str) -> list[tuple[Any, int]]:

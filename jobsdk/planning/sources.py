@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pathspec import GitIgnoreSpec
 
-from jobsdk.errors import InputError, JobsdkError
+from jobsdk.errors import InputError, JobsdkError, did_you_mean
 from jobsdk.keys import on_s3
 from jobsdk.locations import is_remote, on_hub, split_pattern
 
@@ -155,7 +156,11 @@ def find_source(setting: str, location: str, region: str | None = None) -> Sourc
 def _absent(setting: str, location: str) -> InputError:
     several = f" For several, write {setting}='[a.jsonl, b.jsonl]'." * ("," in location)
     problem = "matches no file" if "*" in location else "does not exist"
-    return InputError(f"{setting}={location} {problem}.{several * setting.endswith('data')}")
+    beside: list[str] = []
+    with suppress(OSError):
+        beside = os.listdir(os.path.dirname(location))[:1000]
+    advice = several * setting.endswith("data") or did_you_mean(os.path.basename(location), beside)
+    return InputError(f"{setting}={location} {problem}.{advice}")
 
 
 def _find_on_s3(setting: str, uri: str, region: str | None) -> Source:

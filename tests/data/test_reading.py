@@ -72,6 +72,7 @@ def as_bytes(write, rows):
             "é".encode(), b"\xe9"
         ),
         f"[{ROW}, {ROW}]",
+        f"```jsonl\n// exported\n{ROW}\n# more\n{ROW}\n```",
         "\ufeff" + json.dumps([json.loads(ROW)] * 2, indent=2).replace("\n", "\r\n"),
         json.dumps(json.loads(ROW), indent=1) * 2,
         gzip.compress(f"{ROW}\n".encode()) * 2,
@@ -107,6 +108,9 @@ def test_answers_inside_a_prompt_or_with_weight_zero_are_not_learnt():
         (f"{ROW}\n\n{ROW[:-9]}", "d.jsonl, line 3: not valid JSON"),
         (f"[{ROW},\n{ROW}", "line 2: the array has no closing"),
         (f"[{ROW},\n\n{ROW[:-2]}]", "line 3: not valid JSON"),
+        (b"PK\x03\x04\x14\x00\x00\x00", "a spreadsheet or a zip file"),
+        ("version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        (repr(json.loads(ROW)), "json.dumps"),
         (f"[{ROW},\n3]", "line 2: expected an object"),
         (gzip.compress(ROW.encode(), mtime=0)[:-9], "damaged or cut short"),
         (zstandard.compress(ROW.encode() * 9)[:-5], "damaged or cut short"),
