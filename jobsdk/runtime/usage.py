@@ -94,9 +94,12 @@ class Recorder:
 
     def note_training(self, first_step: int, steps: int) -> None:
         """A later call follows a rollback, which has a record of its own."""
-        self._history.steps = steps
-        if (restarts := self._history.restarts) and restarts[-1].step is None:
+        history, restarts = self._history, self._history.restarts
+        if first_step and not (restarts or history.steps):  # of a run that began with no history
+            restarts.append(Restart(seconds=0))
+        if restarts and restarts[-1].step is None:
             restarts[-1].step = first_step
+        history.steps = steps
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
