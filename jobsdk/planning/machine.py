@@ -41,6 +41,8 @@ class Machine:
     hosts: int = 1
     cloud: bool = False
     cpus: int = 1
+    ram_in_use: int = 0
+    """By other programs, as far as it limits the job."""
 
     def memory_for(self, setup: Setup) -> int:
         """Of the GPU that has the least, among those that `setup` uses."""
@@ -52,7 +54,8 @@ def this_machine(gpus: list[Gpu], ram: int | None = None) -> Machine:
     bf16 = all(gpu.bf16 for gpu in gpus) if gpus else _cpu_has_bf16()
     limit = min(ram_limit(), ram or ram_limit())
     flops = 0 if gpus else _cpu_flops()
-    return Machine("this machine", tuple(gpus), limit, bf16, flops, cpus=count_cpus())
+    in_use = max(0, limit - psutil.virtual_memory().available)
+    return Machine("this machine", tuple(gpus), limit, bf16, flops, 1, False, count_cpus(), in_use)
 
 
 def count_cpus() -> int:

@@ -1,13 +1,13 @@
 """The tensors on one device, and the RAM of one host, phase by phase.
 
-The terms follow what autograd keeps for transformers' decoder layers, PEFT's adapters and TRL's
-tiled loss. benchmarks/memory.py holds them against torch's own count.
+The terms follow what autograd keeps for transformers' decoder layers, the fused adapters and
+the tiled loss. benchmarks/memory.py holds them against torch's own count.
 """
 
 import math
 
 from jobsdk.planning.ledger import Part, between, peak
-from jobsdk.planning.recipe import Recipe, count, optimiser_bytes
+from jobsdk.planning.recipe import Recipe, count, loss_tile_rows, optimiser_bytes
 from jobsdk.planning.schedule import WORKER_BYTES
 from jobsdk.planning.shapes import NF4_BYTES
 
@@ -122,6 +122,7 @@ def _tensors(recipe: Recipe, layers: int, *, first: bool) -> list[Part]:
         sizes = {"weights": width * linear / shards}
         if job.method == "qlora":  # FSDP leaves the scales whole
             sizes = {"4-bit weights": linear * (0.5 / shards + NF4_BYTES - 0.5)}
+            sizes["their 16-bit copy"] = width * linear * recipe.setup.dequantised
         sizes |= {"experts": width * routed / shards, "embeddings": width * outside}
         sizes["adapters"] = 4 * trained
     parts = [Part(what, math.ceil(size), phases=_LOADED) for what, size in sizes.items()]
@@ -153,8 +154,8 @@ def kept_per_token(recipe: Recipe) -> float:
     stream = 4 if recipe.full else width
     # RMSNorm works in fp32. A trained one keeps its output too.
     norms = shapes.norm_width * (4 + 4 * recipe.full if shapes.gated else stream)
-    # Under autocast each matrix keeps a copy of its input of its own.
-    readers = shapes.adapted_matrices / shapes.layers - 2 if width == 2 else 2
+    # Where autocast must cast its input, each matrix keeps a copy of its own.
+    readers = shapes.adapted_matrices / shapes.layers - 2 if stream != width else 2
     inputs = readers * hidden + attention + mlp
     if recipe.job.lora_dropout:
         inputs += (shapes.adapted_matrices / shapes.layers * hidden + mlp) * (1 + 4 / width)
@@ -181,10 +182,12 @@ class _Step:
         recipe, shapes, tokens = self._recipe, self._shapes, self._tokens
         kept = tokens * (kept_per_token(recipe) + self._scores(kept=True)) + self._layer_copy()
         inputs = tokens * shapes.hidden * self._stream
-        held = self._layers * (inputs if recipe.recomputes else kept) + tokens * recipe.length
-        layer = self._transient() + kept * recipe.recomputes
+        again = math.ceil(round(recipe.setup.recomputed * self._layers, 6))
+        held = again * inputs + (self._layers - again) * kept
+        held += tokens * recipe.length * (not recipe.by_document)
+        layer = self._transient() + kept * bool(again)
         # Autocast keeps its 16-bit copy of every trained matrix until the forward pass ends.
-        cached = self._cached() * recipe.recomputes
+        cached = self._cached() * recipe.setup.recomputed
         gradients = {"gradients": 4 * self._trained / MARGIN}
         earlier = gradients if recipe.accumulation > 1 else {}
         # A table's gradient, as it is made. If it is tied, the output's waits for the input's.
@@ -199,7 +202,8 @@ class _Step:
         ]
         if self._first:
             loss = self._loss(tokens)
-            moments.append(earlier | {"activations": held, "16-bit copies": cached, "loss": loss})
+            forward = {"16-bit copies": cached, "loss": loss + table * recipe.own_loss}
+            moments.append(earlier | {"activations": held} | forward)
             moments.append(earlier | {"activations": held, "loss": loss + table})
         if self._sharded and recipe.full:  # their gradients, and the fp32 copy that is sent
             outside = (recipe.width + 4 + 4 / recipe.ranks) * shapes.outside_layers
@@ -217,10 +221,9 @@ class _Step:
         return self._cached() + self._gathered() + max(layer, self._loss(tokens) * self._first)
 
     def _cached(self) -> float:
-        if self._recipe.width == 4 or (self._recipe.full and self._sharded):
+        if self._recipe.width == 4 or not self._recipe.full or self._sharded:
             return 0
-        linear = self._shapes.linear * self._layers / self._shapes.layers
-        return 2 * (linear if self._recipe.full else self._trained)
+        return 2 * self._shapes.linear * self._layers / self._shapes.layers
 
     def _layer_copy(self) -> float:
         """The weights that a layer keeps in another form: cast, or with its adapters added."""
@@ -232,8 +235,7 @@ class _Step:
     def _transient(self) -> float:
         """What comes and goes within a layer's backward pass."""
         recipe, shapes, width = self._recipe, self._shapes, self._recipe.width
-        # PEFT casts an adapter's input to fp32, and autocast casts it back.
-        wide = shapes.mlp_width * (2 * width if recipe.full else 8)
+        wide = shapes.mlp_width * 2 * width
         wide += shapes.routed_width * 2 * self._stream
         per_token = max(wide, 8 * shapes.attention_width) + 4 * shapes.hidden
         matrix = (
@@ -246,12 +248,18 @@ class _Step:
         """Bytes a token for the mask or, without a fused kernel, for every head's scores."""
         recipe, shapes = self._recipe, self._shapes
         if shapes.fused_attention and (recipe.on_gpu or not shapes.attention_dropout):
-            return recipe.length * recipe.width * kept
+            return recipe.length * recipe.width * (kept and not recipe.by_document)
         each = 4 + 2 * recipe.width if kept else 8
         return shapes.heads * recipe.length * each
 
     def _loss(self, tokens: int) -> float:
         recipe, shapes, width = self._recipe, self._shapes, self._recipe.width
+        if recipe.own_loss:
+            rows = loss_tile_rows(shapes.vocabulary, large=recipe.on_gpu or recipe.full)
+            # A trained output layer is cast, and has each tile's gradient and their sum.
+            head = shapes.hidden * (2 * width + 4 * (not recipe.on_gpu)) * recipe.full
+            tile = shapes.vocabulary * (min(tokens, rows) * (width + 8) + head)
+            return tile + tokens * shapes.hidden * (8 + 3 * self._stream)
         rows, words = min(tokens, _TILE_TOKENS), min(shapes.vocabulary, _TILE_WORDS)
         size = rows * _TILE_WORDS * width + tokens * shapes.hidden * (8 + 3 * self._stream)
         size += words * shapes.hidden * 2 * 2 * (recipe.full and width == 2)

@@ -1,6 +1,7 @@
 """The quickest way to lay training over a machine that its memory allows."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -11,15 +12,17 @@ from jobsdk.planning import memory
 from jobsdk.planning.amounts import Amount
 from jobsdk.planning.ledger import Part, peak
 from jobsdk.planning.machine import Machine
-from jobsdk.planning.recipe import Placement, Recipe, Setup, count
+from jobsdk.planning.recipe import Placement, Recipe, Setup, asked_recomputation, count
 from jobsdk.planning.schedule import count_workers, divisors, worth_packing
 from jobsdk.planning.shapes import Shapes
 from jobsdk.planning.timing import Range, step_seconds
 
 # Past so many tokens at once a device is busy, and more would only take memory.
-_ENOUGH_TOKENS = {True: 8192, False: 2048}  # on a GPU, and on a CPU
+_ENOUGH_TOKENS = {True: 8192, False: 1024}  # on a GPU, and on a CPU
 _GPU_PADDING = 128
 _NEARLY = 1.05
+# Memory is spent on speed only up to this share of what is free. Running out of RAM is fatal.
+_FOR_SPEED = {True: 0.92, False: 0.5}
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ def fit(job: Job, shapes: Shapes, data: Amount, max_length: int, machine: Machin
     def attempt(setup: Setup) -> Fit:
         ranks = setup.processes * machine.hosts
         recipe = Recipe(job, shapes, setup, ranks, length, on_gpu, machine.bf16)
-        if setup.placement == "spread":
+        if setup.placement == "spread" and not setup.layers:
             layers = memory.spread_layers(recipe, len(machine.gpus))
             recipe = replace(recipe, setup=replace(setup, layers=layers))
         gpu, ram = memory.gpu(recipe), memory.ram(recipe, data.tokens, preparers)
@@ -57,6 +60,21 @@ def fit(job: Job, shapes: Shapes, data: Amount, max_length: int, machine: Machin
         seconds = step_seconds(recipe, machine, data, rows)
         return Fit(recipe, packed, rows, gpu, ram, seconds, problems)
 
+    def is_roomy(setup: Setup) -> bool:
+        found = attempt(setup)
+        free = machine.memory_for(setup) if on_gpu else machine.ram - machine.ram_in_use
+        return peak(found.gpu or found.ram).size <= _FOR_SPEED[on_gpu] * free
+
+    def quickened(lean: Fit) -> Fit:
+        """Recomputing costs a third more time, and dequantising a few percent."""
+        setup = lean.recipe.setup
+        if asked_recomputation(job) is None:
+            ways = [replace(setup, recomputed=n / shapes.layers) for n in range(shapes.layers)]
+            setup = [*ways, setup][bisect_left(ways, True, key=is_roomy)]
+        if job.method == "qlora" and setup.placement != "fsdp":
+            setup = replace(setup, dequantised=is_roomy(replace(setup, dequantised=True)))
+        return attempt(setup)
+
     if problem := _contradiction(job, machine):
         return replace(attempt(Setup()), problems=[problem])
     attempts = list(map(attempt, _setups(job, machine, length)))
@@ -64,7 +82,8 @@ def fit(job: Job, shapes: Shapes, data: Amount, max_length: int, machine: Machin
     if not fitting:
         return min(attempts, key=lambda f: (len(f.problems), peak(f.gpu).size, peak(f.ram).size))
     if not on_gpu:  # its rate is measured, and the same job must make the same choice every time
-        return fitting[-1]
+        return quickened(fitting[-1])
+    fitting = list(map(quickened, fitting))
     # The plainer way, and the smaller micro-batch, unless another is clearly quicker.
     best = min(each.step_seconds.middle for each in fitting)
     return next(each for each in fitting if each.step_seconds.middle <= _NEARLY * best)
@@ -74,6 +93,7 @@ def _setups(job: Job, machine: Machine, length: int) -> Iterator[Setup]:
     gpus, share = len(machine.gpus), job.batch_size // machine.hosts
     asked = count(job, "per_device_train_batch_size")
     counts = [job.processes] if job.processes else divisors(share // (asked or 1), gpus)
+    recomputed = float(asked_recomputation(job) is not False)
     ways: list[tuple[Placement, int]] = []
     for processes in counts:
         several = processes * machine.hosts > 1
@@ -85,7 +105,7 @@ def _setups(job: Job, machine: Machine, length: int) -> Iterator[Setup]:
         if placement == job.placement or not (job.placement or (placement == "fsdp" and not gpus)):
             most = _ENOUGH_TOKENS[bool(gpus)] // length
             for micro_batch in [asked] if asked else divisors(share // processes, most)[::-1]:
-                yield Setup(placement, processes, micro_batch)
+                yield Setup(placement, processes, micro_batch, recomputed=recomputed)
 
 
 def _contradiction(job: Job, machine: Machine) -> str | None:

@@ -21,6 +21,11 @@ class Setup:
     """Rows that one process holds at once."""
     layers: tuple[int, ...] = ()
     """With `spread`, how many lie on each GPU."""
+    recomputed: float = 1
+    """The share of the layers whose activations are made again, and not kept."""
+    dequantised: bool = False
+    """Whether 4-bit weights are also kept in the products' type."""
+    compiled: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,9 +58,30 @@ class Recipe:
         return 2 if half or flag(self.job, "bf16", default=self.native_bf16) else 4
 
     @property
-    def recomputes(self) -> bool:
-        names = ("activation_checkpointing", "gradient_checkpointing")
-        return all(flag(self.job, name, default=True) for name in names)
+    def by_document(self) -> bool:
+        """Whether attention is expected to need neither a mask nor padding."""
+        return self.shapes.packs and self.shapes.fused_attention
+
+    @property
+    def own_loss(self) -> bool:
+        """Otherwise it is TRL's."""
+        asked = self.job.trainer_args.get
+        is_usual = asked("loss_type", "nll") == "nll" and not asked("label_smoothing_factor")
+        return is_usual and self.shapes.plain_logits and not self.shapes.routed
+
+
+def asked_recomputation(job: Job) -> bool | None:
+    """In all layers or in none. Otherwise the memory decides."""
+    names = {"activation_checkpointing", "gradient_checkpointing"}
+    if not any(name.removesuffix("_kwargs") in names for name in job.trainer_args):
+        return None
+    return all(flag(job, name, default=True) for name in names)
+
+
+def loss_tile_rows(vocabulary: int, *, large: bool) -> int:
+    """Positions whose logits are held at once. A CPU is quicker with a tile that suits its cache,
+    unless every tile adds to the output layer's gradient."""
+    return max(128, 2 ** (25 if large else 22) // vocabulary)
 
 
 def trained_parameters(job: Job, shapes: Shapes) -> int:

@@ -13,6 +13,7 @@ _IN_LAYER = re.compile(r"(.*?)\.(\d+)\.(.+)")
 _ROUTED = re.compile(r"(?<!shared_)experts\.")
 _HEAD = re.compile(r"(lm_head|embed_out|^output)\.weight$")
 _FUSED_QKV = re.compile(r"query_key_value|c_attn|qkv|W_pack", re.IGNORECASE)
+_CHANGES_LOGITS = re.compile(r"(final_)?logits?_|(lm_head|output)_multiplier|unpadded_vocab_size")
 # transformers' defaults for these types, which their config files leave out.
 _TIED = {"bloom", "falcon", "gemma", "gemma2", "gpt2", "gpt_bigcode", "mpt", "opt"}
 _LEARNT_POSITIONS = {"gpt2", "gpt_bigcode", "gpt_neo", "opt"}
@@ -79,6 +80,7 @@ class Shapes:
     """Otherwise every head's scores are held, and memory grows with the length squared."""
     packs: bool
     """Whether documents in one row are expected to stay apart. The job tests it."""
+    plain_logits: bool
 
     @property
     def outside_layers(self) -> int:
@@ -184,7 +186,13 @@ def from_tensors(config: Config, tensors: Mapping[str, Tensor]) -> Shapes:
         ),
         packs=not (config.kind in ("bloom", "mpt") or fields.get("alibi"))
         and set(map(str, fields.get("layer_types") or ())) <= _ATTENTION_LAYERS,
+        plain_logits=has_plain_logits(fields),
     )
+
+
+def has_plain_logits(config: Mapping[str, Any]) -> bool:
+    """Whether they are the output layer's, with no scale or cap."""
+    return all(value is None for name, value in config.items() if _CHANGES_LOGITS.match(name))
 
 
 def from_config(config: Config, names: Collection[str], file_bytes: int) -> Shapes:

@@ -69,7 +69,7 @@ def preparing(census: Census | None, size: int, workers: int) -> Range:
 def step_seconds(recipe: Recipe, machine: Machine, data: Amount, rows: int) -> Range:
     """For one optimiser step. `rows` are those that `data` makes, packed or not."""
     shapes, device = recipe.shapes, _device(recipe, machine)
-    passes = 2 + recipe.recomputes + recipe.full
+    passes = 2 + recipe.setup.recomputed + recipe.full
     seconds = recipe.accumulation * _micro_batch(recipe, device, data, rows, passes)
     shards = recipe.ranks if recipe.setup.placement == "fsdp" and recipe.full else 1
     seconds += 36 * recipe.trained / shards / device.bandwidth  # clipping, and the update
@@ -91,7 +91,7 @@ def evaluation_seconds(recipe: Recipe, machine: Machine, data: Amount, rows: int
     return device.doubt * batches * _micro_batch(recipe, device, data, rows, passes=1)
 
 
-def _micro_batch(recipe: Recipe, device: _Device, data: Amount, rows: int, passes: int) -> float:
+def _micro_batch(recipe: Recipe, device: _Device, data: Amount, rows: int, passes: float) -> float:
     """A pass is one product with every matrix: forward, again, and for each kind of gradient."""
     shapes, micro_batch = recipe.shapes, recipe.setup.micro_batch
     # Rows are padded to the longest beside them, and each process waits for the slowest.

@@ -1,53 +1,59 @@
-"""Try the worst micro-batch before training, and lower it on all ranks until it fits."""
+"""Try the worst micro-batch before training, and ask for less on all ranks until it fits."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
-from torch import distributed
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from jobsdk.errors import InputError
 from jobsdk.job import Job
-from jobsdk.planning.recipe import Setup, count, optimiser_bytes
+from jobsdk.planning.recipe import Setup, asked_recomputation, count, optimiser_bytes
 from jobsdk.planning.schedule import divisors
 from jobsdk.progress import note
+from jobsdk.training import adapters
 from jobsdk.training.trainer import StoreTrainer
 
 # Over a long run the allocator's blocks come to fit less well than in the first step.
 _SPARE = 0.03
 
 
-def settle_micro_batch(trainer: StoreTrainer, job: Job, setup: Setup, length: int) -> None:
-    """Accumulation makes up for it, so every step keeps its `batch_size` rows."""
+def settle(trainer: StoreTrainer, job: Job, planned: Setup, length: int) -> Setup:
+    """Accumulation makes up for a lower micro-batch, so every step keeps its `batch_size` rows."""
     share = job.batch_size // trainer.args.world_size
-    planned = _least(trainer, setup.micro_batch)
     asked = count(job, "per_device_train_batch_size")
-    for rows in [asked] if asked else divisors(share, planned):
-        if _least(trainer, _fits(trainer, job, setup, rows, length)):
+    planned = replace(planned, micro_batch=asked or trainer.least(planned.micro_batch))
+    micro_batches = [asked] if asked else divisors(share, planned.micro_batch)
+    for setup in _ever_less(job, planned, micro_batches):
+        if trainer.least(_fits(trainer, job, setup, length)):
             break
     else:
-        smaller = (
-            "Lower trainer_args.per_device_train_batch_size" if rows > 1 else "Lower max_length"
-        )
+        rows = setup.micro_batch
+        smaller = "trainer_args.per_device_train_batch_size" if rows > 1 else "max_length"
         raise InputError(
-            f"The GPU's memory does not hold {rows} x {length:,} tokens. {smaller}, free the GPU "
-            "of other programs, or take a larger one."
+            f"The GPU's memory does not hold {rows} x {length:,} tokens. Lower {smaller}, free the "
+            "GPU of other programs, or take a larger one."
         )
-    if rows < planned:
+    if setup.micro_batch < planned.micro_batch:
         note(
-            f"{planned} rows of {length:,} tokens do not fit in memory, so the micro-batch is "
-            f"{rows}. batch_size stays {job.batch_size}."
+            f"{planned.micro_batch} rows of {length:,} tokens do not fit in memory, so the "
+            f"micro-batch is {setup.micro_batch}. batch_size stays {job.batch_size}."
         )
-    trainer.set_micro_batch(rows, share // rows)
+    trainer.set_micro_batch(setup.micro_batch, share // setup.micro_batch)
+    return setup
 
 
-def _least(trainer: StoreTrainer, value: int) -> int:
-    """Over all ranks."""
-    lowest = torch.tensor(int(value), device=trainer.args.device)
-    if trainer.args.world_size > 1:
-        distributed.all_reduce(lowest, distributed.ReduceOp.MIN)
-    return int(lowest)
+def _ever_less(job: Job, planned: Setup, micro_batches: list[int]) -> Iterator[Setup]:
+    """Equally many on every rank, whatever its host has planned."""
+    yield replace(planned, micro_batch=micro_batches[0])
+    lean = replace(planned, micro_batch=micro_batches[0], dequantised=False)
+    may_recompute = asked_recomputation(job) is None
+    for more in (0.1, 0.4, 1) if may_recompute else (0,):
+        yield (lean := replace(lean, recomputed=min(1, planned.recomputed + more)))
+    yield from (replace(lean, micro_batch=rows) for rows in micro_batches[1:])
 
 
 def can_run_out(trainer: StoreTrainer) -> bool:
@@ -55,13 +61,15 @@ def can_run_out(trainer: StoreTrainer) -> bool:
     return bool(trainer.args.device.type == "cuda")
 
 
-def _fits(trainer: StoreTrainer, job: Job, setup: Setup, rows: int, length: int) -> bool:
-    if not can_run_out(trainer):
-        return True
+def _fits(trainer: StoreTrainer, job: Job, setup: Setup, length: int) -> bool:
     model = trainer.model
+    trainer.recompute(setup.recomputed)
     try:
+        adapters.keep_dequantised(model, keep=setup.dequantised)
+        if not can_run_out(trainer):
+            return True
         with torch.random.fork_rng(devices=[d for d in _devices(trainer) if d.type == "cuda"]):
-            _step(trainer, job, setup, rows, length)
+            _step(trainer, job, setup, length)
         fits = True
     except torch.OutOfMemoryError:
         fits = False
@@ -73,23 +81,14 @@ def _fits(trainer: StoreTrainer, job: Job, setup: Setup, rows: int, length: int)
     return fits
 
 
-def _step(trainer: StoreTrainer, job: Job, setup: Setup, rows: int, length: int) -> None:
+def _step(trainer: StoreTrainer, job: Job, setup: Setup, length: int) -> None:
     """Two micro-batches, since the second meets the first one's gradients. No weight changes."""
-    model = trainer.model.train()
+    trainer.model.train()
     ballast = _ballast(trainer, job, setup)
-    # Every token is trained, in two documents or with padding, so that there is a mask.
-    ids = [1 + position % 100 for position in range(length)]
-    row = {"input_ids": ids, "labels": ids}
-    batch = [row] * (rows - 1) + [{"input_ids": ids[1:], "labels": ids[1:]} if rows > 1 else row]
-    if trainer.packed:
-        batch = [row | {"seq_lengths": [length - 1, 1]}] * rows
-    inputs = trainer._prepare_inputs(trainer.data_collator(batch))
-    del inputs["tokens"]
-    trainer.enable_recomputation()
     for _ in range(2):
-        with trainer.maybe_activation_offload_context:
+        with getattr(trainer, "maybe_activation_offload_context", nullcontext()):
             with trainer.accelerator.autocast():
-                loss = model(**inputs, fused_lm_head=True).log_probs.sum()
+                loss = trainer.worst_loss(setup.micro_batch, length)
             loss.backward()
     del ballast
 
@@ -100,7 +99,7 @@ def _ballast(trainer: StoreTrainer, job: Job, setup: Setup) -> list[torch.Tensor
     for device in (device for device in _devices(trainer) if device.type == "cuda"):
         free, total = torch.cuda.mem_get_info(device)
         # Ranks that gather layers from each other must run out at the same point, or some wait.
-        surplus = free - _least(trainer, free) if setup.placement == "fsdp" else 0
+        surplus = free - trainer.least(free) if setup.placement == "fsdp" else 0
         held.append(torch.empty(int(surplus + _SPARE * total), dtype=torch.uint8, device=device))
     each = optimiser_bytes(job) + 4 * (setup.placement == "ddp")
     for parameter in trainer.model.parameters():

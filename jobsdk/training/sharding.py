@@ -44,8 +44,8 @@ def shard(model: PreTrainedModel, job: Job, dtype: torch.dtype, device: torch.de
 
 
 class ShardedTrainer(StoreTrainer):
-    """It takes transformers 5.27's path for a model that came sharded, and adds the checkpoints
-    that this path lacks."""
+    """Goes before a task's trainer. It takes transformers 5.27's path for a model that came
+    sharded, and adds the checkpoints that this path lacks."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate import PartialState
@@ -22,13 +23,15 @@ from jobsdk.runtime.checkpoints import CheckpointManifest, RunState
 from jobsdk.runtime.layout import Layout
 from jobsdk.runtime.outcome import Ending
 from jobsdk.runtime.usage import report_worker
-from jobsdk.training import hardware
+from jobsdk.training import adapters, hardware
 from jobsdk.training.arguments import compute_dtype, make_config
+from jobsdk.training.compiling import compile_parts
 from jobsdk.training.isolation import keeps_documents_apart
 from jobsdk.training.loading import add_adapters, load_model
-from jobsdk.training.probe import settle_micro_batch
+from jobsdk.training.probe import settle
 from jobsdk.training.reporting import Reporting, last_line
 from jobsdk.training.saving import Saver, from_first_rank, on_every_host
+from jobsdk.training.sft import LanguageTrainer
 from jobsdk.training.sharding import ShardedTrainer, shard
 from jobsdk.training.supervisor import Supervisor, WentBack
 from jobsdk.training.trainer import EvaluationCutShort, StoreTrainer
@@ -84,18 +87,25 @@ def build_trainer(job: Job, layout: Layout, folder: Path, setup: Setup) -> Train
         shard(model, job, dtype, device)
     tokenizer = load_tokenizer(folder, job.trust_remote_code)
     store = Folder(layout.store, job.region)
-    packed = _should_pack(job, model, Manifest.of(store).splits["train"].rows)
+    apart = keeps_documents_apart(model)
+    packed = _should_pack(job, model, Manifest.of(store).splits["train"].rows, apart=apart)
     rows = Store(store, "train", job.seed, packed=packed)
     held_out = Store(store, "eval", 0, packed=packed) if "eval" in rows.manifest.splits else None
     _adopt_format(model, tokenizer, rows.manifest)
 
     schedule = make_schedule(job, len(rows))
     config = make_config(job, schedule, layout, evaluate=held_out is not None)
-    kind = ShardedTrainer if sharded else StoreTrainer
+    kind: Any = LanguageTrainer
+    kind = type(kind.__name__, (ShardedTrainer, kind), {}) if sharded else kind
     trainer = kind(job, model, tokenizer, config, rows, held_out)
+    adapters.fuse(model, dtype)
+    trainer.take_shortcuts(dtype, keeps_documents_apart=apart)
+    if setup.compiled:
+        adapters.keep_dequantised(model, keep=setup.dequantised)
+        compile_parts(model, dtype)
     longest = max(split.longest_document for split in rows.manifest.splits.values())
     full_row = min(rows.manifest.max_length, rows.split.tokens)
-    settle_micro_batch(trainer, job, setup, max(longest, full_row * packed))
+    setup = settle(trainer, job, setup, max(longest, full_row * packed))
     start, rollbacks = from_first_rank(
         trainer.is_world_process_zero() and checkpoints.starting_point(layout)
     )
@@ -111,7 +121,7 @@ def build_trainer(job: Job, layout: Layout, folder: Path, setup: Setup) -> Train
         f"{schedule.steps:,} steps of {job.batch_size} {'packed' if packed else 'unpacked'} rows "
         f"({schedule.steps * job.batch_size / len(rows):.2f} epochs), on {device.type} in "
         f"{str(dtype).removeprefix('torch.')}: placement {setup.placement}, micro-batch "
-        f"{config.per_device_train_batch_size}."
+        f"{setup.micro_batch}, {setup.recomputed:.0%} of the layers recomputed."
     )
     return Training(
         trainer, supervisor, saver, start and on_every_host(trainer, layout, start.step)
@@ -134,10 +144,10 @@ def _state_at(start: CheckpointManifest, layout: Layout, *, packed: bool, steps:
     )
 
 
-def _should_pack(job: Job, model: PreTrainedModel, packed_rows: int) -> bool:
+def _should_pack(job: Job, model: PreTrainedModel, packed_rows: int, *, apart: bool) -> bool:
     if not worth_packing(job, packed_rows):
         return False
-    if keeps_documents_apart(model):
+    if apart:
         return True
     note(
         f"Rows are not packed: in this {model.config.model_type} model, documents that share a "

@@ -1,20 +1,25 @@
-"""TRL's `SFTTrainer`, fed from a store."""
+"""What every task's trainer has: rows from a store, and checkpoints that go on exactly."""
 
+import math
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from datasets import Dataset
+from numpy.typing import NDArray
+from torch import distributed
 from transformers import (
-    EvalPrediction,
     PreTrainedModel,
     PreTrainedTokenizerBase,
     PrinterCallback,
+    Trainer,
     TrainerControl,
+    TrainingArguments,
 )
-from trl import SFTConfig, SFTTrainer
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from jobsdk.data.store import Store
 from jobsdk.job import Job
@@ -27,41 +32,59 @@ class EvaluationCutShort(Exception):
     """Raised by a callback, on every rank at the same batch."""
 
 
-class StoreTrainer(SFTTrainer):
+def placeholder(**row: list[int]) -> Dataset:
+    """TRL 1.21 takes only `datasets` types at construction, and any dataset afterwards."""
+    return Dataset.from_list([row])
+
+
+class StoreTrainer(Trainer):
+    """A task's trainer lists it first among its bases, and wraps its collator in `Counting`."""
+
     def __init__(
         self,
         job: Job,
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
-        config: SFTConfig,
+        config: TrainingArguments,
         train: Store,
         evaluation: Store | None,
+        **options: Any,
     ) -> None:
-        # TRL 1.21 takes only `datasets` types at construction, and any dataset afterwards.
-        placeholder = Dataset.from_list([{"input_ids": [0], "labels": [0]}])
-        super().__init__(
-            model=model,
-            args=config,
-            processing_class=tokenizer,
-            train_dataset=placeholder,
-            eval_dataset=placeholder if evaluation else None,
-            compute_metrics=_loss_per_token,
-        )
+        super().__init__(model=model, args=config, processing_class=tokenizer, **options)
+        self.compute_metrics = lambda rows: self.summarise(rows.predictions.sum(0, np.float64))
         self.train_dataset = Rows(train, config.max_steps, job.batch_size)
         self.eval_dataset = Rows(evaluation, len(evaluation)) if evaluation else None
         self.packed, self.full = train.packed, job.method == "full"
+        self.base: PreTrainedModel = model if self.full else model.get_base_model()
         self._own_eval_batch = "per_device_eval_batch_size" in job.trainer_args
         self.remove_callback(PrinterCallback)
         # TRL casts the adapters of a quantised model to bf16, which rounds small updates away.
         for parameter in self.model.parameters():
             if parameter.requires_grad and parameter.dtype != torch.float32:
                 parameter.data = parameter.data.float()
-        # TRL computes the loss itself, so it can weigh every token of a step alike on any model.
-        self.model_accepts_loss_kwargs = True
-        self.data_collator: Any = _Counting(self.data_collator)
         self._step_tokens, self._step_loss = 0, 0.0
         self.rate_factor = 1.0
         self.save_with: Callable[[Callable[[], None]], None] = lambda write: write()
+
+    def worst_loss(self, rows: int, length: int) -> Any:
+        """That of the micro-batch that takes the most memory."""
+        raise NotImplementedError
+
+    def score_rows(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+        """For each row of an evaluation's batch, figures that add up: its summed loss, what that is
+        summed over, and any more that `summarise` reads."""
+        raise NotImplementedError
+
+    def summarise(self, sums: NDArray[np.float64]) -> dict[str, float]:
+        """Trainer's own loss is a mean of batch means, which changes with the batch size."""
+        return {"loss": float(sums[0] / sums[1])}
+
+    def least(self, value: int) -> int:
+        """Over all ranks."""
+        lowest = torch.tensor(int(value), device=self.args.device)
+        if self.args.world_size > 1:
+            distributed.all_reduce(lowest, distributed.ReduceOp.MIN)
+        return int(lowest)
 
     def set_micro_batch(self, rows: int, accumulation: int) -> None:
         self._train_batch_size = self.args.per_device_train_batch_size = rows
@@ -69,12 +92,21 @@ class StoreTrainer(SFTTrainer):
         if not self._own_eval_batch:
             self.args.per_device_eval_batch_size = rows
 
-    def enable_recomputation(self) -> None:
-        """As `train` will, for a step that is tried before it."""
-        if self.args.activation_checkpointing:
-            options = dict(self.args.activation_checkpointing_kwargs or {})
-            own = {key: options.pop(key) for key in ("every_n_layers", "offload") if key in options}
-            self.model.activation_checkpointing_enable(options or None, **own)
+    def recompute(self, share: float) -> None:
+        """In so many of the layers, spread evenly, activations are made again and not kept."""
+        self.args.activation_checkpointing = False  # or `train` would turn it on in all
+        if not (share and self.base.supports_gradient_checkpointing):
+            return
+        options = dict(self.args.activation_checkpointing_kwargs or {})
+        own = {key: options.pop(key) for key in ("every_n_layers", "offload") if key in options}
+        self.model.activation_checkpointing_enable(options or None, **own)
+        layers = (m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer))
+        for number, layer in enumerate(layers if share < 1 else ()):
+            due = (math.ceil(round(share * count, 6)) for count in (number, number + 1))
+            layer.gradient_checkpointing = next(due) < next(due)
+
+    def floating_point_ops(self, _: Any) -> int:
+        return 0  # Trainer would count all parameters again for every micro-batch
 
     def whole_weights(self, dtype: torch.dtype | None = None) -> dict[str, torch.Tensor] | None:
         """What to save, if the model does not hold it itself. All ranks must call it."""
@@ -154,15 +186,13 @@ class StoreTrainer(SFTTrainer):
     def prediction_step(
         self, model: torch.nn.Module, inputs: dict[str, Any], *_: Any, **__: Any
     ) -> tuple[None, torch.Tensor, torch.Tensor]:
-        """Each row's summed loss and trained tokens. Trainer's own figure is a mean of batch
-        means, which changes with packing and with the batch size."""
         del inputs["tokens"]
         with torch.no_grad(), self.compute_loss_context_manager():
-            outputs = model(**self._prepare_inputs(inputs), fused_lm_head=True)
-        return None, -outputs.log_probs.float().sum(1), outputs.label_mask.sum(1)
+            scores = self.score_rows(model, self._prepare_inputs(inputs))
+        return None, scores, scores[:, 0]  # without labels, Trainer computes no metrics
 
 
-class _Counting:
+class Counting:
     """A collator that adds the batch's count of real tokens."""
 
     def __init__(self, collate: Any) -> None:
@@ -170,7 +200,3 @@ class _Counting:
 
     def __call__(self, rows: list[Mapping[str, Any]]) -> dict[str, Any]:
         return {**self._collate(rows), "tokens": sum(len(row["input_ids"]) for row in rows)}
-
-
-def _loss_per_token(rows: EvalPrediction) -> dict[str, float]:
-    return {"loss": float(rows.predictions.sum(dtype="float64") / rows.label_ids.sum())}

@@ -1,6 +1,6 @@
 import json
-import struct
 import operator
+import struct
 from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
