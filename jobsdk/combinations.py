@@ -43,12 +43,15 @@ _TRAINING = (
     *("batch_size", "learning_rate", "logging_steps", "save_steps", "trainer_args"),
     *("placement", "max_rows", "max_tokens", "skip_bad_rows", "dataset_num_proc"),
     *("prepare_instance_type", "prepare_instance_count", "from_scratch", "hub_model_id"),
+    *("labels", "dpo_beta", "early_stopping_patience"),
 )
 
 
 def check_combinations(job: "Job") -> None:
     changed = job.model_dump(exclude_defaults=True)
     _check_locations(job)
+    if job.task:
+        check_task(job)
     for key, other in _NEEDS.items():
         if key in changed and other not in changed:
             raise InputError(f"{key} needs {other}. Set {other}, or remove {key}.")
@@ -80,6 +83,24 @@ def check_combinations(job: "Job") -> None:
             "Give the model as a folder or an s3:// prefix."
         )
     _check_numbers(job)
+
+
+def check_task(job: "Job") -> None:
+    """Again once the data has told a task that was not named."""
+    changed, task = job.model_dump(exclude_defaults=True), f"task={job.task or 'sft or text'}"
+    of_task = {"labels": keys.CLASSIFIERS, "dpo_beta": ("dpo",)}
+    for key in (key for key, tasks in of_task.items() if key in changed and job.task not in tasks):
+        raise InputError(f"{key} is for task={' or '.join(of_task[key])}, and this is {task}.")
+    if len(set(job.labels)) < len(job.labels):
+        raise InputError("labels has a name twice. List each once.")
+    if job.task not in keys.OWN_SHAPE_TASKS:
+        return
+    unused = ("merge", "lora_r", "lora_alpha", "lora_dropout") * job.classifies
+    for key in (key for key in ("packing", "from_scratch", *unused) if changed.get(key)):
+        raise InputError(f"{key}={changed[key]} does not go with {task}. Remove {key}.")
+    if job.classifies != (job.method == "full"):
+        how = "every weight" if job.classifies else "an adapter, whose base is the reference"
+        raise InputError(f"{task} trains {how}, so remove method={job.method}.")
 
 
 def _check_data(job: "Job") -> None:

@@ -41,6 +41,15 @@ def _items(value: Any) -> Any:
     return re.findall(r"[^\s,\[\]]+", value) if isinstance(value, str) else value
 
 
+def _spelt(value: Any) -> Any:
+    return keys.spell(value) if isinstance(value, str) else value
+
+
+def _names(value: Any) -> Any:
+    """A name may have spaces in it."""
+    return list(map(str.strip, value.strip("[]").split(","))) if isinstance(value, str) else value
+
+
 def _words(value: Any) -> Any:
     return shlex.split(value) if isinstance(value, str) else value
 
@@ -53,10 +62,11 @@ Integer = Annotated[int, BeforeValidator(_number), Field(lt=2**32)]
 Number = Annotated[float, BeforeValidator(_number)]
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 AnyCase = BeforeValidator(_lower)
+Task = Literal["sft", "text", "dpo", "token_classification", "text_classification"]
 Column = Annotated[
     Literal[
         "messages", "prompt", "completion", "instruction", "input", "output", "system", "text",
-        "tools", "input_ids", "labels",
+        "tools", "input_ids", "labels", "chosen", "rejected", "label", "tokens", "ner_tags",
     ],
     AnyCase,
 ]  # fmt: skip
@@ -119,10 +129,12 @@ class Job(BaseModel):
     """Count the rows that cannot be trained on and go on, in place of stopping at the first."""
     dataset_num_proc: Integer | None = Field(None, ge=1)
     """Processes that prepare the data. Unset, one for each core that has 1 GB of RAM."""
-    task: Annotated[Literal["sft", "text"], AnyCase] | None = None
-    """`sft` trains on answers and `text` on every token. Unset, the data decides."""
+    task: Annotated[Task, BeforeValidator(_spelt)] | None = None
+    """`sft` (answers), `text` (every token), `dpo` or a classifier. Unset, the data decides."""
+    labels: Annotated[tuple[Text, ...], BeforeValidator(_names)] = ()
+    """A classifier's labels in order, to name those that are numbers. Unset, the data's."""
     method: Annotated[Literal["qlora", "lora", "full"], AnyCase] = "qlora"
-    """`qlora` (adapters on a 4-bit model), `lora` (adapters) or `full` (every weight)."""
+    """`qlora` (adapters on a 4-bit model), `lora` (adapters) or `full`, which classifiers are."""
     merge: bool = False
     """Return the whole model with the adapter merged in."""
     hub_model_id: Annotated[str, Field(pattern=r"^\w[\w.-]*/\w[\w.-]*$")] | None = None
@@ -137,13 +149,17 @@ class Job(BaseModel):
     packing: bool | None = None
     """Put several examples in a row. Unset, on unless an epoch would be under 10 steps."""
     epochs: Number | None = Field(None, gt=0, lt=1e6)
-    """Passes over the data. Unset, one, or as many as `max_steps` takes."""
+    """Passes over the data. Unset, one (a classifier three), or as many as `max_steps` takes."""
     max_steps: Integer | None = Field(None, ge=1)
     """Optimiser steps. With `epochs` too, training ends at whichever comes first."""
     batch_size: Integer = Field(8, ge=1)
     """Rows per optimiser step, over all GPUs."""
     learning_rate: Number | None = Field(None, ge=0)
-    """Peak learning rate. Unset, 2e-4 for adapters, 2e-5 for `full` and 3e-4 from scratch."""
+    """Peak rate. Unset, 2e-4 for adapters, 1e-5 in DPO, 2e-5 for `full`, 3e-4 from scratch."""
+    dpo_beta: Number = Field(0.1, gt=0)
+    """How closely DPO keeps to the model that it began with."""
+    early_stopping_patience: Integer | None = Field(None, ge=1)
+    """End after so many evaluations with no better score, and return the best checkpoint."""
     lora_r: Integer = Field(16, ge=1)
     """Rank of the adapters, which go on every linear layer but the output."""
     lora_alpha: Integer | None = Field(None, ge=1)
@@ -157,7 +173,7 @@ class Job(BaseModel):
     save_steps: Integer | None = Field(None, ge=1)
     """Steps between checkpoints. Unset, one every 10 minutes."""
     trainer_args: dict[str, JsonValue] = {}
-    """Further arguments for TRL's `SFTConfig`, as `{weight_decay: 0.01}`."""
+    """More for `SFTConfig`, `DPOConfig` or `TrainingArguments`, as `{weight_decay: 0.01}`."""
 
     backend: Annotated[Literal["local", "docker", "sagemaker"], AnyCase] = "local"
     """`local`, `docker` or `sagemaker`, which `instance_type` implies."""
@@ -239,7 +255,8 @@ class Job(BaseModel):
                 raise InputError(f"{key} is required. {Job.model_fields[key].description}")
         if "instance_type" in given:
             given.setdefault("backend", "sagemaker")
-        if str(given.get("from_scratch")).lower() in keys.TRUE:
+        is_classifier = keys.spell(given.get("task")) in keys.CLASSIFIERS
+        if is_classifier or str(given.get("from_scratch")).lower() in keys.TRUE:
             given.setdefault("method", "full")
         try:
             super().__init__(**anchor_paths(given, Path.cwd()))
@@ -247,6 +264,10 @@ class Job(BaseModel):
             raise InputError("\n".join(map(_explain, error.errors()))) from None
         keys.refuse_reserved(self.model_dump(include=set(keys.MAPPINGS)), self.docker_args)
         check_combinations(self)
+
+    @property
+    def classifies(self) -> bool:
+        return self.task in keys.CLASSIFIERS
 
     @property
     def from_hub(self) -> bool:

@@ -10,6 +10,9 @@ from jobsdk.runtime.caches import CACHE_VARIABLES
 TRUE = ("true", "yes", "on", "t", "y", "1")
 REQUIRED = ("model", "data")
 """Unless there is a script."""
+CLASSIFIERS = ("token_classification", "text_classification")
+OWN_SHAPE_TASKS = ("dpo", *CLASSIFIERS)
+"""Those that read one shape of row, and do not pack."""
 DATA = ("data", "eval_data")
 PATHS = ("model", *DATA, "output", "scratch", "script", "source_dir")
 MAPPINGS = ("channels", "columns", "environment", "hyperparameters", "tags", "trainer_args")
@@ -47,6 +50,9 @@ _OTHER_NAMES = {
     "distribution": "torchrun",
     "volume_size": "volume_size_in_gb",
     "image_uri": "image",
+    "beta": "dpo_beta",
+    "patience": "early_stopping_patience",
+    "label_names": "labels",
     "budget": "max_cost_usd",
     "max_run": "max_runtime_in_seconds",
     "max_wait": "max_wait_time_in_seconds",
@@ -72,6 +78,7 @@ _OTHER_NAMES = {
 
 # Trainer arguments that a job setting decides.
 _DECIDED_BY = {
+    "beta": "dpo_beta",
     "data_seed": "seed",
     "dataset_text_field": "columns",
     "eval_packing": "packing",
@@ -101,6 +108,7 @@ _DECIDED_BY = {
 _UNSUPPORTED = {
     "assistant_only_loss",
     "auto_find_batch_size",
+    "batch_eval_metrics",
     "chat_template_path",
     "completion_only_loss",
     "dataset_kwargs",
@@ -112,9 +120,11 @@ _UNSUPPORTED = {
     "model_init_kwargs",
     "packing_strategy",
     "padding_free",
+    "precompute_ref_log_probs",
     "prediction_loss_only",
     "resume_from_checkpoint",
     "shuffle_dataset",
+    "sync_ref_model",
     "train_sampling_strategy",
     "truncation_mode",
 }

@@ -13,7 +13,18 @@ HUB_DATASET = re.compile(
     r"(?P<name>\w[\w.-]*/[\w.-]+)(?:@(?P<revision>[^/:]+))?(?P<parts>(?::[\w.-]+)*)(?:/(?P<path>.*))?"
 )
 COMPRESSED = (".gz", ".zst", ".zstd")
-STRUCTURED = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather")
+CONLL = (".conll", ".iob", ".iob2", ".bio")
+STRUCTURED = (
+    ".jsonl",
+    ".ndjson",
+    ".json",
+    ".csv",
+    ".tsv",
+    ".parquet",
+    ".arrow",
+    ".feather",
+    *CONLL,
+)
 PROSE = (".txt", ".md")
 
 

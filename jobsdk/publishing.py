@@ -25,6 +25,7 @@ _ON_CARD = (
         "lora_alpha",
         "lora_dropout",
         "seed",
+        "early_stopping_patience",
         "trainer_args",
     ),
 )
@@ -65,6 +66,7 @@ def model_card(job: Job) -> str:
         return os.path.basename(place.rstrip("/")) if is_own else place
 
     settings = job.model_dump(mode="json", include=set(_ON_CARD), exclude_none=True)
+    settings |= {"dpo_beta": job.dpo_beta} if job.task == "dpo" else {}
     for key in ("model", "data", "eval_data"):
         if places := {shown(place): weight for place, weight in job.sources(key).items()}:
             listed = list(places) if len(places) > 1 else next(iter(places))
@@ -73,7 +75,7 @@ def model_card(job: Job) -> str:
     head = hub.ModelCardData(
         base_model=job.model if job.from_hub and not job.from_scratch else None,
         library_name="peft" if is_adapter else "transformers",
-        pipeline_tag="text-generation",
+        pipeline_tag=str(job.task).replace("_", "-") if job.classifies else "text-generation",
         tags=["jobsdk"],
     )
     lines = "".join(

@@ -9,7 +9,7 @@ from jobsdk.job import Job
 # The data's own settings are judged by the store that they give.
 _FIXED = (
     *("method", "from_scratch", "revision", "batch_size", "seed", "packing", "learning_rate"),
-    *("lora_r", "lora_alpha", "lora_dropout", "max_length"),
+    *("lora_r", "lora_alpha", "lora_dropout", "max_length", "dpo_beta"),
 )
 # Trainer arguments that change how fast a step goes or what is reported, and not what it learns.
 _FREE_ARGUMENTS = (

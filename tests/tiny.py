@@ -77,6 +77,8 @@ def tokenizer(family):
 
 
 def save_model(family, folder, dtype=torch.float32, **save_options):
+    if family in ("bert", "xlm-roberta"):
+        return save_encoder(family, folder)
     words = tokenizer(family)
     config = transformers.AutoConfig.for_model(
         family,
@@ -95,3 +97,47 @@ def save_model(family, folder, dtype=torch.float32, **save_options):
 
 def trained_text(words, item):
     return words.decode([label for label in item["labels"] if label != -100])
+
+
+def save_encoder(family, folder):
+    """`bert` with WordPiece and no EOS, or `xlm-roberta`, as they come: with a head for masks."""
+    special = ["<s>", "<pad>", "</s>", "<unk>"]
+    letters = [chr(code) for code in range(33, 127)]
+    if family == "bert":
+        pieces = [*special, *_ANIMALS, *letters, *(f"##{letter}" for letter in letters)]
+        backend = Tokenizer(
+            models.WordPiece(dict(map(reversed, enumerate(pieces))), unk_token="<unk>")
+        )
+        backend.pre_tokenizer, backend.decoder = (
+            pre_tokenizers.BertPreTokenizer(),
+            decoders.WordPiece(),
+        )
+    else:
+        pieces = [*special, "▁", *(f"▁{name}" for name in _ANIMALS), *letters]
+        backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=3))
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    backend.post_processor = processors.TemplateProcessing(
+        single="<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 2)]
+    )
+    names = {"cls_token": "<s>", "pad_token": "<pad>", "sep_token": "</s>", "unk_token": "<unk>"}
+    transformers.TokenizersBackend(tokenizer_object=backend, **names).save_pretrained(folder)
+    sizes = {"vocab_size": 256, "intermediate_size": 128, "pad_token_id": 1, **_SHAPE}
+    positions = 64 + 2 * (family != "bert")
+    config = transformers.AutoConfig.for_model(family, max_position_embeddings=positions, **sizes)
+    torch.manual_seed(0)
+    transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def tagged(count, seed=0):
+    """Sentences in which `big owl` is a BIRD and `fox` a BEAST."""
+    pick, parts = random.Random(seed), ["the", "cat", "saw", "a", "fox", "big owl"]
+    tags = {"fox": "B-BEAST", "big": "B-BIRD", "owl": "I-BIRD"}
+    sentences = (" ".join(pick.choices(parts, k=pick.randint(2, 7))).split() for _ in range(count))
+    return [{"tokens": ws, "ner_tags": [tags.get(w, "O") for w in ws]} for ws in sentences]
+
+
+def write_conll(path, rows, mark="\t"):
+    lines = (map(mark.join, zip(row["tokens"], row["ner_tags"], strict=True)) for row in rows)
+    path.write_text("".join("\n".join(each) + "\n\n" for each in lines))
+    return path

@@ -1,5 +1,6 @@
 """Rows of Parquet and Arrow files. Columns that are not used are never decoded."""
 
+import json
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any, BinaryIO
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jobsdk.data.files import BATCH_BYTES, Batch, DataFile
+from jobsdk.data.labels import with_names
 from jobsdk.errors import InputError
 
 Choose = Callable[[list[str]], list[str]]
@@ -71,6 +73,10 @@ def as_objects(rows: Any) -> list[dict[str, Any]]:
         if str(field.type).count("struct<") > 1:
             for row in objects:
                 row[field.name] = without_nulls(row[field.name])
+    described = (rows.schema.metadata or {}).get(b"huggingface", b"")
+    if b"ClassLabel" in described:
+        features = json.loads(described)["info"]["features"]
+        return [with_names(row, features) for row in objects]
     return objects
 
 

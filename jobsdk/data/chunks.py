@@ -6,22 +6,24 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from pydantic import BaseModel, Field
 
 from jobsdk.data.encoding import Encoder, Inexact, Rendered
-from jobsdk.data.examples import Conversation, Encoded, trained_mask
+from jobsdk.data.examples import Encoded, trained_mask
 from jobsdk.data.files import BadRow, Batch
 from jobsdk.data.inputs import SplitName
 from jobsdk.data.manifest import Counts
 from jobsdk.data.packing import pack
 from jobsdk.data.reading import Rows, objects_of
 from jobsdk.data.shards import shard_bytes
+from jobsdk.data.tagging import Classified, label_keys
 from jobsdk.errors import InputError
 from jobsdk.job import Job
 from jobsdk.planning.limits import Limits
+from jobsdk.planning.schedule import documents_per_row
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -131,9 +133,9 @@ class ChunkEncoder:
                 events["empty"] += 1
                 continue
             rendered.append(text)
-            if type(example) is Conversation:
+            if type(text) is Rendered and text.source:
                 events["chat"] += 1
-                for repair in text.repairs:  # type: ignore[union-attr]
+                for repair in text.repairs:
                     events[repair] += 1
             if len(rendered) >= most:
                 break
@@ -147,6 +149,9 @@ class ChunkEncoder:
 
     def _sampled(self, tally: Tally, examples: list[Encoded]) -> Tally:
         for example in examples[:1]:
+            if isinstance(example, Classified):
+                tally.sample = self._labelled_sample(example)
+                return tally
             pairs = zip(example.ids.tolist(), trained_mask([example]).tolist(), strict=True)
             for trained, run in groupby(pairs, lambda pair: pair[1]):
                 ids = [token for token, _ in run]
@@ -154,6 +159,14 @@ class ChunkEncoder:
                 tally.sample.append((" ... ".join(map(self.plain.tokenizer.decode, ends)), trained))
         del tally.sample[8:]
         return tally
+
+    def _labelled_sample(self, example: Classified) -> list[tuple[str, bool]]:
+        """Each label after its word or text."""
+        starts = [start for start, _ in example.answers or ()][1:]
+        parts = zip(np.split(example.ids, starts), example.labels[:60], strict=False)
+        decode = self.plain.tokenizer.decode
+        texts = ((f" {decode(ids[:_SAMPLE_TOKENS]).strip()}", label) for ids, label in parts)
+        return [piece for text, label in texts for piece in ((text, False), (label, True))]
 
     def _shard(self, examples: list[Encoded]) -> tuple[Counts, bytes, bytes]:
         max_length, counts = self._limits.max_length, Counts(examples=len(examples))
@@ -164,13 +177,18 @@ class ChunkEncoder:
                 counts.needed_length = max(counts.needed_length, needed)
                 counts.cut += bool(kept)
                 counts.dropped += not kept
+            if isinstance(example, Classified):
+                counts.labels.update(example.labels)
+                counts.shortened += example.is_cut(max_length)
         for length, count in Counter(len(example.ids) for example in examples).items():
             counts.lengths[length + -length % (1 << max(0, length.bit_length() - 6))] += count
         if not documents:
             return counts, b"", b""
         lengths = [len(document.ids) for document in documents]
-        alone = self._job.packing is False
-        rows = [[index] for index in range(len(lengths))] if alone else pack(lengths, max_length)
+        if each := documents_per_row(self._job):
+            rows = [list(range(at, at + each)) for at in range(0, len(lengths), each)]
+        else:
+            rows = pack(lengths, max_length)
         documents = [documents[index] for row in rows for index in row]
         ids, trained = np.concatenate([d.ids for d in documents]), trained_mask(documents)
         if ids.max() >= self._limits.vocabulary:
@@ -180,6 +198,8 @@ class ChunkEncoder:
         counts.longest_document = max(lengths)
         lengths = [len(document.ids) for document in documents]
         columns = [ids.astype(self.token_type)]
+        if self._job.classifies:
+            columns.append(label_keys(cast(list[Classified], documents), trained))
         content, flat = shard_bytes(list(map(len, rows)), lengths, columns, trained)
         counts.size = len(content)
         return counts, content, flat

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +31,22 @@ class Text:
 
 
 @dataclass(slots=True)
+class Pair:
+    chosen: Conversation | Completion
+    rejected: Conversation | Completion
+
+
+@dataclass(slots=True)
+class Labelled:
+    text: str
+    labels: list[str]
+    words: list[Span] | None = None
+    """Of the text, one for each label. None if the whole text has one."""
+
+
+@dataclass(slots=True)
 class Encoded:
+    FIRST_LEARNT: ClassVar[int] = 1  # a first token follows nothing
     ids: NDArray[np.uint32]
     answers: list[Span] | None
     """Token spans to learn. None for plain text, which is learnt whole."""
@@ -57,16 +72,39 @@ class Encoded:
         return [Encoded(self.ids[: kept[-1][1]], kept)] if kept else []
 
 
-Example = Conversation | Completion | Text | Encoded
+@dataclass(slots=True)
+class EncodedPair(Encoded):
+    """The chosen conversation and then the rejected one. Each has one answer, up to its end."""
+
+    @classmethod
+    def of(cls, chosen: Encoded, rejected: Encoded) -> "EncodedPair":
+        start = min(answers[0][0] for each in (chosen, rejected) if (answers := each.answers))
+        ids, middle = np.concatenate((chosen.ids, rejected.ids)), len(chosen.ids)
+        return cls(ids, [(start, middle), (middle + start, len(ids))])
+
+    @property
+    def needed_length(self) -> int:
+        return max(len(half.ids) for half in self._halves())
+
+    def fit(self, max_length: int) -> list[Encoded]:
+        """Both or neither: cut short, the longer answer would be judged by its beginning."""
+        return self._halves() * (self.needed_length <= max_length)
+
+    def _halves(self) -> list[Encoded]:
+        (start, middle), _ = self.answers or ()
+        return [Encoded(ids, [(start, len(ids))]) for ids in np.split(self.ids, [middle])]
+
+
+Example = Conversation | Completion | Text | Encoded | Pair | Labelled
 
 
 def trained_mask(documents: list[Encoded]) -> NDArray[np.bool_]:
-    """For their tokens, end to end. A first token follows nothing, and is never learnt."""
+    """For their tokens, end to end."""
     edges, at = [0], 0
     for document in documents:
         length = len(document.ids)
         for start, end in [(0, length)] if document.answers is None else document.answers:
-            start = max(at + (start or 1), edges[-1])
+            start = max(at + (start or document.FIRST_LEARNT), edges[-1])
             edges += (start, max(start, at + end))
         at += length
     runs = np.diff([*edges, at])

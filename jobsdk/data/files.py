@@ -14,15 +14,19 @@ from typing import Any, BinaryIO, Generic, Literal, TypeVar, cast
 import zstandard
 
 from jobsdk.errors import InputError
-from jobsdk.locations import PROSE, STRUCTURED, is_remote, suffix_of
+from jobsdk.locations import CONLL, PROSE, STRUCTURED, is_remote, suffix_of
 from jobsdk.planning.sources import Reader
 
-Format = Literal["jsonl", "json", "csv", "text", "parquet", "arrow"]
+Format = Literal["jsonl", "json", "csv", "conll", "text", "parquet", "arrow"]
 BATCH_BYTES = 2**20
 MAX_ROW_BYTES = 32_000_000
 TOO_LONG = f"the row is over the limit of {MAX_ROW_BYTES:,} bytes. Split it."
 _HEAD_BYTES = 2**16
 _COUNTED_BYTES = 2**30  # so far into a remote file, the lines before a bad row are counted
+# JSON, or a table whose first row has a whole sentence in a cell.
+_LISTS_OF_WORDS = re.compile(
+    r"""\A(\[?\s*\{\s*"|.*\t.*[\r\n]+.*(\[\s*['"].*\]|\S \S.*\t.*\S \S))"""
+)
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 
 
@@ -66,8 +70,8 @@ class DataFile:
     name: str
     size: int
     known_as: str
-    is_text: bool = False
-    """Whether the job says so of a file whose name does not."""
+    task: str | None = None
+    """The job's, which says what a file is whose name does not."""
 
     @once
     def _magic(self) -> bytes:
@@ -98,10 +102,14 @@ class DataFile:
         with suppress(ValueError, RecursionError):
             if isinstance(json.loads(first_line), dict):
                 return "jsonl"
+        is_listed = re.search(_LISTS_OF_WORDS, text)
+        may_be_conll = self.task == "token_classification" and suffix not in (".csv", ".json")
+        if suffix in CONLL or (may_be_conll and not is_listed):
+            return "conll"
         if suffix in (".csv", ".tsv") and not re.match(r'\{\s*"\w+"\s*:', text):
             return "csv"
         if not re.match(r'\[?\s*\{\s*"', text) and (
-            suffix in PROSE or (self.is_text and suffix not in STRUCTURED)
+            suffix in PROSE or (self.task == "text" and suffix not in STRUCTURED)
         ):
             return "text"
         # An array, or objects that are spread over lines.

@@ -24,6 +24,8 @@ class Counts(BaseModel):
     """Conversations that lost their later answers to `max_length`."""
     dropped: int = 0
     """Examples of which no answer fits in `max_length`."""
+    shortened: int = 0
+    """Texts that a classifier sees only the beginning of."""
     shards: int = 0
     size: int = 0
     """Of the shards, in bytes."""
@@ -36,10 +38,12 @@ class Counts(BaseModel):
     """The `max_length` that would lose no answer."""
     lengths: Counter[int] = Field(default_factory=Counter)
     """Examples by their tokens, rounded up by at most 3%."""
+    labels: Counter[str] = Field(default_factory=Counter)
 
     def add(self, other: "Counts") -> None:
         self.lengths.update(other.lengths)
-        for name in Counts.model_fields.keys() - {"lengths"}:
+        self.labels.update(other.labels)
+        for name in Counts.model_fields.keys() - {"lengths", "labels"}:
             pair = (getattr(self, name), getattr(other, name))
             setattr(self, name, max(pair) if name in _LARGEST else sum(pair))
 
@@ -71,7 +75,10 @@ class Manifest(Versioned):
     chat_template: str | dict[str, str] | None
     """The template that the conversations were written with, if there were any."""
     stop_token_id: int
+    """For a classifier, the token that pads."""
     splits: dict[SplitName, Split]
+    labels: list[str] = Field(default_factory=list)
+    """A classifier's, in the order of its outputs."""
     is_flat: bool = False
     """Whether the shards are laid out as in formats 1 and 2."""
     recipe: str = ""
@@ -85,6 +92,10 @@ class Manifest(Versioned):
     notes: list[str] = Field(default_factory=list)
     sample: list[tuple[str, bool]] = Field(default_factory=list)
     """The first example's text, piece by piece, with whether each is trained."""
+
+    @property
+    def task(self) -> str | None:
+        return self.settings.get("task")
 
     @classmethod
     def of(cls, folder: Folder) -> Self:
@@ -111,7 +122,7 @@ class Manifest(Versioned):
     def missing_shard(self, folder: Folder, sizes: dict[str, int]) -> str | None:
         """The first that is not among `sizes` with its whole size."""
         for split in self.splits:
-            for name, *_, size in map(np.void.item, self.entries(folder, split)):
+            for name, *_, size in (entry.item() for entry in self.entries(folder, split)):
                 if sizes.get(name.decode()) != size:
                     return str(name.decode())
         return None

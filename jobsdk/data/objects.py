@@ -40,8 +40,10 @@ def _rows(table: Any) -> Iterator[Any]:
         yield from table.iter_rows(named=True)
     elif hasattr(table, "features"):
         from jobsdk.data.arrow_rows import without_nulls
+        from jobsdk.data.labels import with_names
 
-        yield from map(without_nulls, table)
+        features = table.features.to_dict() if table.features else {}
+        yield from (with_names(without_nulls(row), features) for row in table)
     else:
         yield from table
 

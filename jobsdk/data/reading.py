@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, BinaryIO
 
-from jobsdk.data import csv_rows, json_rows, shapes
+from jobsdk.data import conll_rows, csv_rows, json_rows, shapes
 from jobsdk.data.examples import Example
 from jobsdk.data.files import BATCH_BYTES, BadRow, Batch, DataFile, once
 from jobsdk.data.inputs import known_as
@@ -18,9 +18,7 @@ from jobsdk.planning.sources import Reader, Source
 class Rows:
     def __init__(self, job: Job, source: Source, name: str, read: Reader) -> None:
         self._job = job
-        self.file = DataFile(
-            read, name, source.files[name], known_as(source, name), job.task == "text"
-        )
+        self.file = DataFile(read, name, source.files[name], known_as(source, name), job.task)
 
     @property
     def has_ranges(self) -> bool:
@@ -45,6 +43,8 @@ class Rows:
             return json_rows.read_values(file, stream)
         if file.format == "csv":
             return csv_rows.read_cells(file, stream, self._header)
+        if file.format == "conll":
+            return conll_rows.read_sentences(file, stream)
         if file.format == "text":
             return _read_passages(stream)
         from jobsdk.data.arrow_rows import read_table  # slow to import

@@ -16,6 +16,7 @@ from jobsdk.planning.sources import Source
 SETTINGS = (
     "columns",
     "task",
+    "labels",
     "max_length",
     "max_rows",
     "max_tokens",

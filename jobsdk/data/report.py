@@ -4,15 +4,18 @@ import re
 from itertools import accumulate
 
 from jobsdk.data.manifest import Manifest, Split
+from jobsdk.keys import OWN_SHAPE_TASKS
 
 
 def describe(manifest: Manifest) -> list[str]:
     lines = []
     for name, split in manifest.splits.items():
+        trained = f" ({split.trained_tokens / split.tokens:.0%} trained)" * (not split.labels)
+        full = f" ({split.tokens / split.rows / manifest.max_length:.1%} full)"
+        full *= manifest.task not in OWN_SHAPE_TASKS
         lines.append(
-            f"{name}: {split.examples:,} examples, {split.tokens:,} tokens "
-            f"({split.trained_tokens / split.tokens:.0%} trained), {split.rows:,} rows of "
-            f"{manifest.max_length:,} ({split.tokens / split.rows / manifest.max_length:.1%} full)."
+            f"{name}: {split.examples:,} examples, {split.tokens:,} tokens{trained}, "
+            f"{split.rows:,} rows of {manifest.max_length:,}{full}."
         )
         if split.lengths:
             median, most, longest = (_length_at(split, share) for share in (0.5, 0.95, 1))
@@ -23,6 +26,9 @@ def describe(manifest: Manifest) -> list[str]:
                 + f" max_length={split.needed_length} would keep them whole."
                 * bool(split.needed_length)
             )
+        if split.labels:
+            common = ", ".join(f"{label} {n:,}" for label, n in split.labels.most_common(5))
+            lines.append(f"{name}: {len(split.labels):,} labels, most often {common}.")
         total = sum(source.weight or 0 for source in split.sources)
         for source in split.sources if len(split.sources) > 1 else ():
             share = f", drawn for {source.weight / total:.0%} of the rows" if source.weight else ""

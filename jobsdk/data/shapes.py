@@ -1,19 +1,31 @@
 """The shapes that rows come in, recognised by the names of their fields."""
 
-import ast
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
-from pydantic_core import from_json
 
-from jobsdk.data.examples import Completion, Conversation, Encoded, Example, Message, Text
+from jobsdk.data.examples import Completion, Conversation, Encoded, Example, Labelled, Text
 from jobsdk.data.files import BadRow
+from jobsdk.data.labels import NAMED, read_label, read_tag
+from jobsdk.data.messages import as_list, as_text, as_turns, conversation, lower_keys, names_in
+from jobsdk.data.pairs import read_pair
 from jobsdk.job import Job
 
-Shape = Literal["messages", "conversations", "completion", "alpaca", "text", "input_ids"]
+Shape = Literal[
+    "messages",
+    "conversations",
+    "completion",
+    "alpaca",
+    "text",
+    "input_ids",
+    "dpo",
+    "token_classification",
+    "text_classification",
+]
 
 _FIELDS: dict[Shape, tuple[str, ...]] = {
     "messages": ("messages",),
@@ -23,16 +35,22 @@ _FIELDS: dict[Shape, tuple[str, ...]] = {
     "text": ("text",),
     "input_ids": ("input_ids",),
 }
+# These tasks have one shape each, which goes by the task's name: its fields, and their other names.
+_OF_TASK: dict[Any, dict[str, tuple[str, ...]]] = {
+    "dpo": {
+        "chosen": ("preferred_output", "chosen_response"),
+        "rejected": ("non_preferred_output", "rejected_response"),
+    },
+    "token_classification": {"tokens": ("words",), "ner_tags": ("tags", "ner", "labels")},
+    "text_classification": {
+        "text": ("sentence",),
+        "label": ("category", "labels", "class", "target", "intent", "sentiment"),
+    },
+}
 _MASKS = ("attention_mask", "completion_mask", "assistant_masks")
 _OPTIONAL = ("tools", "system", "input", "history", "labels", *_MASKS)
 # Other names for a field, which count where the field itself is absent.
 _ALIASES = {"conversation": "conversations", "response": "output", "context": "input"}
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
-    "developer": "system",
-    "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("function", "observation", "function_response"), "tool"),
-}
 # Beside `text`, these suggest that the answer is somewhere else.
 _ANSWER_FIELDS = {
     *("answer", "category", "chosen", "completion", "label", "labels", "output", "response"),
@@ -44,6 +62,8 @@ _READ = {name for names in _FIELDS.values() for name in names} | {*_OPTIONAL, *_
 def used(names: list[str], job: Job) -> list[str]:
     """Those of a table's columns that may matter. If it has no shape, the error names them all."""
     wanted = _READ | _ANSWER_FIELDS | {"rejected", *(name.lower() for name in job.columns.values())}
+    for name, others in _OF_TASK.get(job.task, {}).items():
+        wanted |= {name, *others, "question"}
     return [n for n in names if n.strip().lower() in wanted] if is_known(names, job) else names
 
 
@@ -56,30 +76,37 @@ def is_known(names: list[str], job: Job) -> bool:
 
 def interpret(row: Mapping[str, Any], job: Job, shape: Shape | None) -> Example:
     """A row in the given shape, or else in the one that it is recognised to have."""
-    return _build(shape or recognise(row, job), _select(row, job))
-
-
-def _lower_keys(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Names in any letter case; of two, the lower-case one wins. A null is an absent field."""
-    return {key.strip().lower(): fields[key] for key in sorted(fields) if fields[key] is not None}
+    return _build(shape or recognise(row, job), _select(row, job), job)
 
 
 def _select(row: Mapping[str, Any], job: Job) -> dict[str, Any]:
-    fields = _lower_keys(row)
+    fields = lower_keys(row)
     for alias in _ALIASES.keys() & fields.keys():
         fields.setdefault(_ALIASES[alias], fields[alias])
+    for name, others in _OF_TASK.get(job.task, {}).items():
+        found = [each for each in (name, *others) if each in fields]
+        if found[1:] and found[0] != name and name not in job.columns:
+            raise BadRow(
+                f"`{found[0]}` or `{found[1]}` may be meant. Add: columns.{name}={found[0]}"
+            )
+        if found:
+            fields[name] = fields.get(NAMED.format(found[0]), fields[found[0]])
     for ours, theirs in job.columns.items():
-        value = row.get(theirs, _lower_keys(row).get(theirs.lower()))
+        value = row.get(theirs, lower_keys(row).get(theirs.lower()))
+        if job.classifies:
+            value = lower_keys(row).get(NAMED.format(theirs.lower()), value)
         if value is None and ours not in _OPTIONAL:
             raise BadRow(
                 f"columns.{ours}={theirs} names a field that is missing or null. "
-                f"The row has: {_names(row)}."
+                f"The row has: {names_in(row)}."
             )
         fields[ours] = value
     return fields
 
 
 def _candidates(fields: Mapping[str, Any], job: Job) -> list[Shape]:
+    if job.task in _OF_TASK:
+        return [job.task] if fields.keys() >= _OF_TASK[job.task].keys() else []  # type: ignore[list-item]
     named = [shape for shape, names in _FIELDS.items() if set(names) & set(job.columns)]
     return [shape for shape in named or _FIELDS if all(name in fields for name in _FIELDS[shape])]
 
@@ -87,18 +114,26 @@ def _candidates(fields: Mapping[str, Any], job: Job) -> list[Shape]:
 def recognise(row: Mapping[str, Any], job: Job) -> Shape:
     fields = _select(row, job)
     found = _candidates(fields, job)
+    if wanted := _OF_TASK.get(job.task):
+        if found:
+            return found[0]
+        missing = (f"columns.{name}=..." for name in wanted if name not in fields)
+        raise BadRow(
+            f"task={job.task} needs {' and '.join(f'`{name}`' for name in wanted)}, and the row "
+            f"has {names_in(row)}. Say which it is with {' '.join(missing)}"
+        )
     named = any(name in job.columns for names in _FIELDS.values() for name in names)
     if {"chosen", "rejected"} <= fields.keys() and not (named or "messages" in found):
         raise BadRow(
-            "these are preference pairs, with `chosen` and `rejected`. To learn the chosen "
-            "answers alone, name the fields, as in columns.prompt=prompt columns.completion=chosen."
+            "these are preference pairs, with `chosen` and `rejected`. Set task=dpo. To learn the "
+            "chosen answers alone, add: columns.prompt=prompt columns.completion=chosen."
         )
     if not found:
-        raise BadRow(f"found {_names(row)}, which is no shape that jobsdk knows. {_advice(row)}")
+        raise BadRow(f"found {names_in(row)}, which is no shape that jobsdk knows. {_advice(row)}")
     allowed = [s for s in found if job.task in (None, _task(s)) or s == "input_ids"]
     if not allowed:
         raise BadRow(
-            f"task={job.task} does not fit a row with {_names(row)}. "
+            f"task={job.task} does not fit a row with {names_in(row)}. "
             f"Remove task, or set task={_task(found[0])}."
         )
     if allowed[:2] == ["messages", "completion"]:
@@ -108,11 +143,12 @@ def recognise(row: Mapping[str, Any], job: Job) -> Shape:
         )
     if allowed == ["text", "input_ids"] and fields.keys() & {"labels", *_MASKS[1:]}:
         return "input_ids"
-    answers = sorted(_ANSWER_FIELDS & set(_lower_keys(row)))
+    answers = sorted(_ANSWER_FIELDS & set(lower_keys(row)))
     if allowed[0] == "text" and answers and not (job.task or named):
         raise BadRow(
             f"training on `text` alone would ignore `{answers[0]}`. To learn it as the answer, set "
-            f"columns.prompt=text columns.completion={answers[0]}; to ignore it, set task=text."
+            f"columns.prompt=text columns.completion={answers[0]}; to ignore it, set task=text; "
+            "for a classifier, set task=text_classification."
         )
     return allowed[0]
 
@@ -137,40 +173,62 @@ def _task(shape: Shape) -> str:
     return "text" if shape == "text" else "sft"
 
 
-def _names(row: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name!r:.40}" + " (null)" * (row[name] is None) for name in list(row)[:20])
-
-
-def _build(shape: Shape, fields: Mapping[str, Any]) -> Example:
-    for name in _FIELDS[shape]:
+def _build(shape: Shape, fields: Mapping[str, Any], job: Job) -> Example:
+    for name in _FIELDS.get(shape) or _OF_TASK[shape]:
         if fields.get(name) is None:
             raise BadRow(f"`{name}` is missing or null, though other rows have it.")
+    if shape == "dpo":
+        return read_pair(fields)
+    if shape == "text_classification":
+        return Labelled(as_text(fields["text"], "`text`"), [read_label(fields["label"], job)])
+    if shape == "token_classification":
+        return _tagged(fields, job)
     if shape == "text":
-        return Text(_text(fields["text"], "`text`"))
+        return Text(as_text(fields["text"], "`text`"))
     if shape == "input_ids":
         return _ready(fields)
     if shape == "alpaca":
         return _alpaca(fields)
     if shape != "completion":
-        return _conversation([], _list(fields[shape], f"`{shape}`"), fields)
+        return conversation([], as_list(fields[shape], f"`{shape}`"), fields)
     prompt, completion = fields["prompt"], fields["completion"]
     if isinstance(prompt, list) or isinstance(completion, list | dict):
-        return _conversation(_turns(prompt, "user"), _turns(completion, "assistant"), fields)
-    if not _text(completion, "`completion`").strip():
+        return conversation(as_turns(prompt, "user"), as_turns(completion, "assistant"), fields)
+    if not as_text(completion, "`completion`").strip():
         raise BadRow("`completion` is empty, which would teach the model to say nothing.")
-    return Completion(_text(prompt, "`prompt`"), str(completion))
+    return Completion(as_text(prompt, "`prompt`"), str(completion))
+
+
+def _tagged(fields: Mapping[str, Any], job: Job) -> Labelled:
+    words, tags = (_cells(fields[name], f"`{name}`") for name in ("tokens", "ner_tags"))
+    if len(words) != len(tags):
+        raise BadRow(f"there are {len(words)} `tokens` and {len(tags)} `ner_tags`. Each needs one.")
+    words = [as_text(word, "each of `tokens`") for word in words]
+    ends = accumulate(len(word) + 1 for word in words)
+    # Each with the space before it, which may be a token of its own and then is the word's first.
+    spans = [(max(0, end - 2 - len(word)), end - 1) for word, end in zip(words, ends, strict=True)]
+    return Labelled(" ".join(words), [read_tag(tag, job) for tag in tags], spans)
+
+
+def _cells(value: Any, what: str) -> list[Any]:
+    """In a table, a list may be its items with spaces between them."""
+    if isinstance(value, str) and not re.fullmatch(r"(?s)\[(\s*['\"\d].*)?\]", value.strip()):
+        return value.split()
+    if isinstance(value, str) and re.search(r"""^\[\s*('[^']*'|"[^"]*"|\d+)\s+['"\d]""", value):
+        raise BadRow(f"{what} is a list as NumPy prints it, with no commas. Save it as JSON.")
+    return as_list(value, what)
 
 
 def _alpaca(fields: Mapping[str, Any]) -> Conversation:
-    parts = (_text(fields.get(n) or "", f"`{n}`") for n in ("instruction", "input"))
-    pairs = _list(fields.get("history") or [], "`history`")
+    parts = (as_text(fields.get(n) or "", f"`{n}`") for n in ("instruction", "input"))
+    pairs = as_list(fields.get("history") or [], "`history`")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise BadRow("`history` must be a list of [question, answer] pairs.")
     if not (question := "\n\n".join(filter(str.strip, parts))):
         raise BadRow("`instruction` is empty, so the answer has no question.")
     pairs = [*pairs, [question, fields["output"]]]
-    turns = (_turns(q, "user") + _turns(a, "assistant") for q, a in pairs)
-    return _conversation([], [message for turn in turns for message in turn], fields)
+    turns = (as_turns(q, "user") + as_turns(a, "assistant") for q, a in pairs)
+    return conversation([], [message for turn in turns for message in turn], fields)
 
 
 def _ready(fields: Mapping[str, Any]) -> Encoded:
@@ -178,7 +236,7 @@ def _ready(fields: Mapping[str, Any]) -> Encoded:
     for name in ("input_ids", "labels", *_MASKS):
         if fields.get(name) is not None:
             with suppress(ValueError):
-                columns[name] = np.asarray(_list(fields[name], f"`{name}`"))
+                columns[name] = np.asarray(as_list(fields[name], f"`{name}`"))
             values = columns.get(name, np.empty(()))
             if values.ndim != 1 or values.dtype.kind not in "iub" or len(values) < 2:
                 raise BadRow(f"`{name}` must be a list of two or more whole numbers.")
@@ -198,106 +256,3 @@ def _ready(fields: Mapping[str, Any]) -> Encoded:
     edges = np.flatnonzero(np.diff(trained, prepend=False, append=False)).tolist()
     answers = list(zip(edges[::2], edges[1::2], strict=True))
     return Encoded(ids.astype(np.uint32), None if trained[1:].all() else answers)
-
-
-def _turns(value: Any, role: str) -> list[Any]:
-    if isinstance(value, dict):
-        return [value]
-    return value if isinstance(value, list) else [{"role": role, "content": value}]
-
-
-def _conversation(context: list[Any], rest: list[Any], fields: Mapping[str, Any]) -> Conversation:
-    messages = [_message(raw, number) for number, raw in enumerate(context + rest, 1)]
-    trained = []
-    for index, message in enumerate(messages):
-        weight = message.pop("weight", 1)  # OpenAI's "do not learn this"
-        if weight and message["role"] == "assistant" and index >= len(context):
-            if not (message["content"].strip() or "tool_calls" in message):
-                raise BadRow(f"message {index + 1} is an assistant's with no content.")
-            trained.append(index)
-    if not trained:
-        raise BadRow("there is no assistant message to learn from.")
-    system = fields.get("system")
-    if isinstance(system, str) and system.strip() and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-        trained = [index + 1 for index in trained]
-    tools = _list(fields["tools"], "`tools`") if fields.get("tools") else None
-    if tools:
-        tools = [_decoded(tool, "a tool") for tool in tools]
-        if not all(isinstance(tool, dict) for tool in tools):
-            raise BadRow("`tools` must be a list of objects.")
-    return Conversation(messages, trained, tools or None)
-
-
-def _message(raw: Any, number: int) -> Message:
-    if type(raw) is not dict:
-        with suppress(BadRow):  # `datasets` keeps objects that differ in their keys as JSON
-            raw = _decoded(raw, "")
-        if type(raw) is not dict:
-            raise BadRow(f"message {number} must be an object with `role` and `content`.")
-    is_plain = len(raw) == 2 and type(raw.get("content")) is str
-    if is_plain and raw.get("role") in ("user", "assistant", "system"):
-        return raw
-    message = _lower_keys(raw)
-    for theirs, ours in (("from", "role"), ("value", "content")):  # ShareGPT
-        if theirs in message:
-            message.setdefault(ours, message.pop(theirs))
-    named = str(message.get("role")).strip().lower()
-    if named not in _ROLES:
-        raise BadRow(
-            f"message {number} has the role {message.get('role')!r:.40}; "
-            "expected system, user, assistant or tool."
-        )
-    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
-    if named == "function_call":
-        calls = calls or message.pop("content", None)
-    if calls:
-        calls = _decoded(calls, "`tool_calls`")
-        message["tool_calls"] = list(map(_tool_call, calls if type(calls) is list else [calls]))
-    elif "content" not in message:
-        raise BadRow(f"message {number} has no `content`; it has {_names(raw)}.")
-    if message.get("weight", 1) not in (0, 1):
-        raise BadRow(f"message {number} has the weight {message['weight']!r:.40}; use 0 or 1.")
-    what = f"the content of message {number}"
-    content = message.get("content", "")
-    if isinstance(content, list):
-        parts = (part.get("text") if isinstance(part, dict) else part for part in content)
-        content = "".join(_text(part, f"each part of {what}") for part in parts)
-    return message | {"role": _ROLES[named], "content": _text(content, what)}
-
-
-def _tool_call(call: Any) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-        raise BadRow("a tool call has no function name.")
-    # OpenAI's files hold arguments as a string, which templates would quote a second time.
-    arguments = _decoded(function.get("arguments") or {}, "a tool call's `arguments`")
-    identifier = {"id": call["id"]} if call.get("id") else {}
-    function = {"name": function["name"], "arguments": arguments}
-    return identifier | {"type": "function", "function": function}
-
-
-def _decoded(value: Any, what: str) -> Any:
-    """A cell of a CSV holds a list as JSON or, if pandas wrote it, as Python prints it."""
-    if not isinstance(value, str):
-        return value
-    with suppress(ValueError):
-        return from_json(value)
-    try:
-        return ast.literal_eval(value)
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        raise BadRow(f"{what} is text that is not JSON: {value[:40]!a}.") from None
-
-
-def _list(value: Any, what: str) -> list[Any]:
-    value = _decoded(value, what)
-    if not isinstance(value, list):
-        raise BadRow(f"{what} must be a list, not {value!r:.40}.")
-    return value
-
-
-def _text(value: Any, what: str) -> str:
-    # A whole number has one spelling. 1.10 has lost its own by now, so it is refused.
-    if type(value) not in (str, int):
-        raise BadRow(f"{what} must be text in quotes, not {value!r:.40}.")
-    return str(value)

@@ -11,6 +11,7 @@ import numpy as np
 
 from jobsdk.data.folder import Folder
 from jobsdk.data.inputs import SplitName
+from jobsdk.data.labels import key_of
 from jobsdk.data.manifest import Manifest
 from jobsdk.data.order import row_at, shares_of
 from jobsdk.data.prefetch import Prefetcher
@@ -31,8 +32,9 @@ class Store:
         self.split = self.manifest.splits[split]
         self.folder, self.packed, self._seed = folder, packed, seed
         self._shards = self.manifest.entries(folder, split)
+        indices = {key_of(name): index for index, name in enumerate(self.manifest.labels)}
         self._reader = ShardReader(
-            folder.read_range, self.manifest.token_type, self.manifest.is_flat, {}
+            folder.read_range, self.manifest.token_type, self.manifest.is_flat, indices
         )
         self._starts = np.zeros(len(self._shards) + 1, np.int64)
         np.cumsum(self._shards["rows" if packed else "documents"], out=self._starts[1:])
@@ -85,9 +87,9 @@ class Store:
     @property
     def collator(self) -> Callable[[list[Any]], Any]:
         """Turns items into a model's inputs, with the documents of a row kept apart."""
-        from jobsdk.training.collator import Collator
+        from jobsdk.training.collator import collator_for
 
-        return Collator(self.manifest.stop_token_id, packed=self.packed)
+        return collator_for(self.manifest, packed=self.packed)
 
 
 def open_store(

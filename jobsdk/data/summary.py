@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from jobsdk.data import repairs
+from jobsdk.data import labels, repairs
 from jobsdk.data.chunks import SHOWN_BAD_ROWS, ChunkEncoder, Tally
 from jobsdk.data.encoding import vocabulary_digest
 from jobsdk.data.folder import Folder
@@ -38,6 +38,8 @@ class Summary:
         """In any order."""
         for name, counts in tally.splits.items():
             self._splits[name].add(counts)
+            if len(self._splits[name].labels) > labels.MOST_LABELS:
+                self._labels()  # which refuses them before they fill the memory
             self._by_source[name, int(tally.name[1:4])].update(
                 shards=counts.shards, examples=counts.examples
             )
@@ -57,6 +59,7 @@ class Summary:
     def finish(self, folder: Folder, under: str, recipe: str) -> Manifest:
         """It writes the lists of shards, and leaves the manifest to the caller."""
         self._check()
+        names = self._labels() if self._job.classifies else []
         splits: dict[SplitName, Split] = self._splits  # type: ignore[assignment]
         for name, split in splits.items():
             sources = self._inputs.get(name) or self._inputs["train"]
@@ -80,18 +83,20 @@ class Summary:
                 f"{under}{name}.index",
                 Counter(dict(sorted(split.lengths.items()))),
             )
+            split.labels = Counter(dict(sorted(split.labels.items())))
             folder.write(split.index, np.array(entries, ENTRY).tobytes())
         chat = self._encoder.plain.chat if self._events["chat"] else None
         tokenizer = self._encoder.plain.tokenizer
         weights = [source.weight for source in self._inputs["train"]]
+        stop = tokenizer.pad_token if names else chat and chat.stop_token
+        facts = (sorted(self._digests), weights, *names)
         return Manifest(
-            fingerprint=hashlib.sha256(repr((sorted(self._digests), weights)).encode()).hexdigest(),
+            fingerprint=hashlib.sha256(repr(facts).encode()).hexdigest(),
             token_type=self._encoder.token_type,
             max_length=self._job.max_length or 0,
             chat_template=chat.template if chat else None,
-            stop_token_id=tokenizer.convert_tokens_to_ids(
-                chat.stop_token if chat else tokenizer.eos_token
-            ),
+            stop_token_id=tokenizer.convert_tokens_to_ids(stop or tokenizer.eos_token),
+            labels=names,
             splits=splits,
             recipe=recipe,
             settings=settings_of(self._job),
@@ -100,6 +105,9 @@ class Summary:
             notes=self._notes(has_default_template=bool(chat and chat.is_default)),
             sample=self._sample[1],
         )
+
+    def _labels(self) -> list[str]:
+        return labels.in_order(self._job, sum((s.labels for s in self._splits.values()), Counter()))
 
     def _check(self) -> None:
         job, splits = self._job, self._splits.values()
@@ -128,6 +136,13 @@ class Summary:
         notes = [
             text.format(self._events[name]) for name, text in _NOTES.items() if self._events[name]
         ]
+        if self._job.task == "dpo":
+            notes = [n.replace("an empty `text`", "the same answer twice") for n in notes]
+        if count := sum(split.shortened for split in self._splits.values()):
+            notes.append(f"{count:,} texts were cut to max_length={self._job.max_length}.")
+        train, held = (self._splits.get(name, Split()).labels for name in ("train", "eval"))
+        if unseen := sorted(held.keys() - train.keys()):
+            notes.append(f"{len(unseen):,} labels, such as {unseen[0]!r}, are in no training row.")
         if skipped := self._events["skipped"]:
             first = [row for _, rows in self._bad_rows for row in rows][:SHOWN_BAD_ROWS]
             notes += [f"{skipped:,} bad rows were skipped.", *first]

@@ -78,7 +78,7 @@ class _Worker:
     def __init__(self, order: Order, under: str) -> None:
         self._order, self._under = order, under
         job, size = order.job, sum(source.size for source in everything(order.inputs))
-        tokenizer = load_tokenizer(order.model_folder, job.trust_remote_code)
+        tokenizer = load_tokenizer(order.model_folder, job)
         limits = read_limits(job, order.model_folder)
         self.encoder = ChunkEncoder(job, limits, tokenizer, is_small=size <= tasks.CHUNK_BYTES)
         self._present = order.folder.sizes(under)

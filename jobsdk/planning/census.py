@@ -60,7 +60,7 @@ class Census:
 
 def take_census(job: Job, model_folder: Path, inputs: Inputs) -> Census:
     limits = read_limits(job, model_folder)
-    tokenizer = load_tokenizer(model_folder, job.trust_remote_code)
+    tokenizer = load_tokenizer(model_folder, job)
     encoder = Encoder(tokenizer)
     splits = {}
     for name, sources in () if store_among(inputs) else inputs.items():

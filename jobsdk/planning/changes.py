@@ -9,6 +9,7 @@ from jobsdk.job import Job
 from jobsdk.planning.amounts import refuse_overlong
 from jobsdk.planning.facts import Facts
 from jobsdk.planning.forecast import Forecast
+from jobsdk.planning.recipe import keeps_best
 
 _MOST = 5
 _LEAST_LENGTH = 128
@@ -63,6 +64,9 @@ def _kinds(job: Job, found: Forecast) -> Iterator[list[Change]]:
     yield from ([{f"trainer_args.{k}": None}] for k in _COSTLY_ARGUMENTS if k in job.trainer_args)
     if not job.script:
         yield [{"trainer_args.save_total_limit": limit} for limit in (2, 1)]
+        yield [
+            {"trainer_args.load_best_model_at_end": False, "trainer_args.save_total_limit": 1}
+        ] * keeps_best(job)
         halves = (found.max_length >> times for times in range(1, 8))
         yield [{"max_length": length} for length in halves if length >= _LEAST_LENGTH]
     if job.dataset_num_proc:

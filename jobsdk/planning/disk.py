@@ -14,7 +14,7 @@ from jobsdk.errors import InputError
 from jobsdk.job import Job
 from jobsdk.planning.amounts import Amounts
 from jobsdk.planning.ledger import Part, between, peak
-from jobsdk.planning.recipe import count, flag, optimiser_bytes, trained_parameters
+from jobsdk.planning.recipe import count, flag, keeps_best, optimiser_bytes, trained_parameters
 from jobsdk.planning.schedule import SAVE_SECONDS, Schedule
 from jobsdk.planning.shapes import Shapes
 from jobsdk.runtime.layout import Layout
@@ -86,7 +86,7 @@ def checkpoint_limit(job: Job) -> int | None:
     if "save_total_limit" not in job.trainer_args:
         return KEPT_CHECKPOINTS
     limit = count(job, "save_total_limit")
-    return limit and max(limit, 1 + flag(job, "load_best_model_at_end", default=False))
+    return limit and max(limit, 1 + keeps_best(job))
 
 
 def results(job: Job, saved: Saves, layout: Layout, *, restores: bool) -> list[Write]:
@@ -125,10 +125,11 @@ def _count_saves(job: Job, schedule: Schedule, seconds: float) -> int:
     every = job.save_steps or schedule.steps
     if strategy == "epoch":
         every = schedule.epoch_steps
-    elif not job.save_steps and flag(job, "load_best_model_at_end", default=False):
-        every = count(job, "eval_steps") or schedule.eval_steps
+    best = keeps_best(job) * math.ceil(
+        schedule.steps / (count(job, "eval_steps") or schedule.eval_steps)
+    )
     by_clock = 0 if job.save_steps else int(seconds * _TIMING_DOUBT / SAVE_SECONDS)
-    return min(schedule.steps, math.ceil(schedule.steps / every) + by_clock)
+    return min(schedule.steps, math.ceil(schedule.steps / every) + max(0, best - 1) + by_clock)
 
 
 def needed(writes: Iterable[Write]) -> int:

@@ -7,16 +7,19 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, Self
 
+from jobsdk.combinations import check_task
 from jobsdk.data import given_store, recipe
 from jobsdk.data.inputs import Inputs, everything, find_inputs, pinned, store_among
 from jobsdk.data.manifest import Manifest
+from jobsdk.data.task_guess import with_task
+from jobsdk.errors import InputError
 from jobsdk.job import Job
 from jobsdk.locations import is_remote, on_hub
 from jobsdk.planning import amounts, disk, torchless
 from jobsdk.planning.amounts import Amount, Amounts
 from jobsdk.planning.census import Census, take_census
 from jobsdk.planning.headers import read_shapes
-from jobsdk.planning.limits import DEFAULT_MAX_LENGTH
+from jobsdk.planning.limits import DEFAULT_MAX_LENGTH, generates
 from jobsdk.planning.model import HubAccess, ModelFiles, find_model
 from jobsdk.planning.own_script import OwnScript, look_at_script
 from jobsdk.planning.schedule import count_workers
@@ -170,6 +173,11 @@ def gather(job: Job, access: HubAccess, *, needs_weights: bool = True) -> Facts:
         return replace(examine(job, model, inputs, call), own=own)
 
 
+def _evaluates(job: Job, store: Manifest | None) -> bool:
+    has_rows = job.eval_data or job.eval_share or (store and "eval" in store.splits)
+    return bool(has_rows) and job.trainer_args.get("eval_strategy") != "no"
+
+
 def examine(
     job: Job, model: ModelFiles, inputs: Inputs, call: torchless.Call = operator.call
 ) -> Facts:
@@ -181,6 +189,10 @@ def examine(
         disk.check([disk.Write("tokenizer", small, model.folder, "scratch")])
         model.download(model.small_files)
         store = given_store.read(job, inputs)
+        job = with_task(job, inputs, store, generates=generates(model.config.get("architectures")))
+        check_task(job)
+        if job.early_stopping_patience and not _evaluates(job, store):
+            raise InputError("early_stopping_patience needs eval_data or eval_share. Set one.")
         limited = job.replace(max_length=store.max_length) if store else job
         census = call(take_census, limited, model.folder, inputs)
         if store:

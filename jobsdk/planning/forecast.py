@@ -16,7 +16,7 @@ from jobsdk.planning.ledger import PHASES
 from jobsdk.planning.machine import Machine
 from jobsdk.planning.placement import Fit, fit
 from jobsdk.planning.recipe import count
-from jobsdk.planning.schedule import SAVE_SECONDS, Schedule, make_schedule
+from jobsdk.planning.schedule import SAVE_SECONDS, Schedule, count_rows, make_schedule
 from jobsdk.planning.timing import Range
 from jobsdk.runtime.layout import Layout
 
@@ -178,6 +178,6 @@ def _evaluating(job: Job, found: Fit, machine: Machine, amounts: Amounts, steps:
     held = amounts.get("eval")
     if not (held and held.documents) or job.trainer_args.get("eval_strategy") == "no":
         return Range()
-    rows = held.packed_rows if found.packed else held.documents
+    rows = held.packed_rows if found.packed else count_rows(job, held.documents)
     times = math.ceil(steps.steps / (count(job, "eval_steps") or steps.eval_steps))
     return timing.evaluation_seconds(found.recipe, machine, held, rows) * times

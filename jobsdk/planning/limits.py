@@ -34,6 +34,8 @@ def read_limits(job: Job, folder: Path) -> Limits:
     _check_kind(job, config)
     text = config.get_text_config()
     context = getattr(text, "max_position_embeddings", None)
+    if context and job.classifies and context % 8 == 2:
+        context -= 2  # RoBERTa and its kin count positions from after the padding's
     max_length = job.max_length or min(DEFAULT_MAX_LENGTH, context or DEFAULT_MAX_LENGTH)
     relative_positions = getattr(text, "rope_parameters", None) or getattr(text, "alibi", False)
     if context and max_length > context and not relative_positions:
@@ -61,16 +63,21 @@ def _load_config(job: Job, folder: Path) -> "PreTrainedConfig":
         raise InputError(f"Cannot load the config of model={job.model}: {reason}") from None
 
 
+def generates(classes: list[str] | None) -> bool:
+    """By name, since transformers' own table needs torch. BERT and its kin would load as causal
+    models, and then read the answer ahead."""
+    return not classes or any(str(name).endswith(_GENERATORS) for name in classes)
+
+
 def _check_kind(job: Job, config: "PreTrainedConfig") -> None:
-    # By name, since transformers' own table needs torch. BERT and its kin would load as causal
-    # models, and then read the answer ahead.
     classes = config.architectures or []
-    generates = not classes or any(name.endswith(_GENERATORS) for name in classes)
-    own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if not (generates or own_code) or getattr(config, "is_encoder_decoder", False):
+    is_causal = generates(classes) or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    has_two_halves = getattr(config, "is_encoder_decoder", False)
+    if not job.classifies and (has_two_halves or not is_causal):
         raise InputError(
-            f"model={job.model} is a {' '.join(classes) or config.model_type}, "
-            "not a causal language model."
+            f"model={job.model} is a {' '.join(classes) or config.model_type}, not a causal "
+            "language model. For a classifier, set task=text_classification or "
+            "task=token_classification."
         )
     stored = getattr(config, "quantization_config", None)
     if stored and not (stored.get("load_in_4bit") and job.method == "qlora" and not job.merge):

@@ -7,7 +7,7 @@ the tiled loss. benchmarks/memory.py holds them against torch's own count.
 import math
 
 from jobsdk.planning.ledger import Part, between, peak
-from jobsdk.planning.recipe import Recipe, count, loss_tile_rows, optimiser_bytes
+from jobsdk.planning.recipe import SCORED_LENGTH, Recipe, count, loss_tile_rows, optimiser_bytes
 from jobsdk.planning.schedule import WORKER_BYTES
 from jobsdk.planning.shapes import NF4_BYTES
 
@@ -173,7 +173,7 @@ class _Step:
     def __init__(self, recipe: Recipe, layers: int, trained: float, *, first: bool) -> None:
         self._recipe, self._layers, self._trained, self._first = recipe, layers, trained, first
         self._shapes = recipe.shapes
-        self._tokens = recipe.setup.micro_batch * recipe.length
+        self._tokens = recipe.sequences * recipe.length
         self._stream = 4 if recipe.full else recipe.width
         self._sharded = recipe.setup.placement == "fsdp"
 
@@ -193,7 +193,7 @@ class _Step:
         # A table's gradient, as it is made. If it is tied, the output's waits for the input's.
         table = shapes.vocabulary * shapes.hidden * (recipe.full and self._first)
         table *= recipe.width if self._sharded else 4
-        waiting = table * shapes.tied
+        waiting = table * (shapes.tied and not recipe.job.classifies)
         moments: list[dict[str, float]] = [
             earlier | {"activations": held + 0.6 * layer, "16-bit copies": cached},
             earlier | {"activations": held + layer + waiting},
@@ -215,7 +215,7 @@ class _Step:
     def evaluation(self) -> float:
         recipe = self._recipe
         rows = count(recipe.job, "per_device_eval_batch_size") or recipe.setup.micro_batch
-        tokens = rows * recipe.length
+        tokens = rows * self._tokens // recipe.setup.micro_batch
         layer = 0.6 * tokens / self._tokens * self._transient() + self._layer_copy()
         layer += tokens * kept_per_token(recipe) / 3
         return self._cached() + self._gathered() + max(layer, self._loss(tokens) * self._first)
@@ -247,6 +247,8 @@ class _Step:
     def _scores(self, *, kept: bool) -> float:
         """Bytes a token for the mask or, without a fused kernel, for every head's scores."""
         recipe, shapes = self._recipe, self._shapes
+        if recipe.by_document and not (recipe.on_gpu or shapes.attention_dropout):
+            return shapes.heads * min(recipe.length, SCORED_LENGTH) * (4 + recipe.width % 4)
         if shapes.fused_attention and (recipe.on_gpu or not shapes.attention_dropout):
             return recipe.length * recipe.width * (kept and not recipe.by_document)
         each = 4 + 2 * recipe.width if kept else 8
@@ -254,6 +256,8 @@ class _Step:
 
     def _loss(self, tokens: int) -> float:
         recipe, shapes, width = self._recipe, self._shapes, self._recipe.width
+        if recipe.job.classifies:
+            return tokens * shapes.hidden * 3 * self._stream
         if recipe.own_loss:
             rows = loss_tile_rows(shapes.vocabulary, large=recipe.on_gpu or recipe.full)
             # A trained output layer is cast, and has each tile's gradient and their sum.

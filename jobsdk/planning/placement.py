@@ -13,7 +13,7 @@ from jobsdk.planning.amounts import Amount
 from jobsdk.planning.ledger import Part, peak
 from jobsdk.planning.machine import Machine
 from jobsdk.planning.recipe import Placement, Recipe, Setup, asked_recomputation, count
-from jobsdk.planning.schedule import count_workers, divisors, worth_packing
+from jobsdk.planning.schedule import count_rows, count_steps, count_workers, divisors, worth_packing
 from jobsdk.planning.shapes import Shapes
 from jobsdk.planning.timing import Range, step_seconds
 
@@ -21,6 +21,7 @@ from jobsdk.planning.timing import Range, step_seconds
 _ENOUGH_TOKENS = {True: 8192, False: 1024}  # on a GPU, and on a CPU
 _GPU_PADDING = 128
 _NEARLY = 1.05
+_REPAYS_COMPILING = {True: 5e16, False: 1e14}  # tokens times weights: about half an hour
 # Memory is spent on speed only up to this share of what is free. Running out of RAM is fatal.
 _FOR_SPEED = {True: 0.92, False: 0.5}
 
@@ -39,7 +40,7 @@ class Fit:
 def fit(job: Job, shapes: Shapes, data: Amount, max_length: int, machine: Machine) -> Fit:
     """If no way fits, the one that comes nearest, with its problems."""
     packed = shapes.packs and worth_packing(job, data.packed_rows)
-    rows = max(1, data.packed_rows if packed else data.documents)
+    rows = max(1, data.packed_rows if packed else count_rows(job, data.documents))
     length = min(max_length, data.tokens) if packed else data.longest
     on_gpu = bool(machine.gpus)
     padding = count(job, "pad_to_multiple_of") or (_GPU_PADDING if on_gpu else 1)
@@ -73,11 +74,13 @@ def fit(job: Job, shapes: Shapes, data: Amount, max_length: int, machine: Machin
             setup = [*ways, setup][bisect_left(ways, True, key=is_roomy)]
         if job.method == "qlora" and setup.placement != "fsdp":
             setup = replace(setup, dequantised=is_roomy(replace(setup, dequantised=True)))
-        return attempt(setup)
+        work = count_steps(job, rows) * job.batch_size * data.tokens / rows * shapes.linear
+        may = "torch_compile" not in job.trainer_args and setup.placement in ("single", "ddp")
+        return attempt(replace(setup, compiled=may and work >= _REPAYS_COMPILING[on_gpu]))
 
     if problem := _contradiction(job, machine):
         return replace(attempt(Setup()), problems=[problem])
-    attempts = list(map(attempt, _setups(job, machine, length)))
+    attempts = list(map(attempt, _setups(job, machine, math.ceil(data.tokens / rows) or 1)))
     fitting = [each for each in attempts if not each.problems]
     if not fitting:
         return min(attempts, key=lambda f: (len(f.problems), peak(f.gpu).size, peak(f.ram).size))
@@ -90,6 +93,7 @@ def fit(job: Job, shapes: Shapes, data: Amount, max_length: int, machine: Machin
 
 
 def _setups(job: Job, machine: Machine, length: int) -> Iterator[Setup]:
+    """`length` is the mean of the rows'."""
     gpus, share = len(machine.gpus), job.batch_size // machine.hosts
     asked = count(job, "per_device_train_batch_size")
     counts = [job.processes] if job.processes else divisors(share // (asked or 1), gpus)

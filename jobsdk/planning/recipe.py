@@ -4,10 +4,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jobsdk.job import Job
-from jobsdk.keys import TRUE
+from jobsdk.keys import OWN_SHAPE_TASKS, TRUE
+from jobsdk.planning.schedule import documents_per_row
 from jobsdk.planning.shapes import Shapes
 
 Placement = Literal["single", "ddp", "fsdp", "spread"]
+SCORED_LENGTH = 384
+"""On a CPU, a document up to so long keeps its attention scores, which is quicker."""
 
 
 @dataclass(frozen=True)
@@ -60,14 +63,23 @@ class Recipe:
     @property
     def by_document(self) -> bool:
         """Whether attention is expected to need neither a mask nor padding."""
-        return self.shapes.packs and self.shapes.fused_attention
+        return self._takes_shortcuts and self.shapes.packs and self.shapes.fused_attention
 
     @property
     def own_loss(self) -> bool:
         """Otherwise it is TRL's."""
-        asked = self.job.trainer_args.get
-        is_usual = asked("loss_type", "nll") == "nll" and not asked("label_smoothing_factor")
-        return is_usual and self.shapes.plain_logits and not self.shapes.routed
+        is_usual = self.job.trainer_args.get("loss_type", "nll") == "nll" and not self.shapes.routed
+        return self._takes_shortcuts and is_usual and self.shapes.plain_logits
+
+    @property
+    def sequences(self) -> int:
+        """In a micro-batch."""
+        return self.setup.micro_batch * (documents_per_row(self.job) or 1)
+
+    @property
+    def _takes_shortcuts(self) -> bool:
+        smooths = self.job.trainer_args.get("label_smoothing_factor")
+        return self.job.task not in OWN_SHAPE_TASKS and not smooths
 
 
 def asked_recomputation(job: Job) -> bool | None:
@@ -78,10 +90,18 @@ def asked_recomputation(job: Job) -> bool | None:
     return all(flag(job, name, default=True) for name in names)
 
 
+def keeps_best(job: Job) -> bool:
+    """Whether the result is the checkpoint with the best evaluation."""
+    asked = (job.trainer_args.get(f"{event}_strategy") for event in ("eval", "save"))
+    evaluates = job.classifies and (job.eval_data or job.eval_share)
+    usual = bool(job.early_stopping_patience or evaluates) and "no" not in asked
+    return flag(job, "load_best_model_at_end", default=usual)
+
+
 def loss_tile_rows(vocabulary: int, *, large: bool) -> int:
     """Positions whose logits are held at once. A CPU is quicker with a tile that suits its cache,
     unless every tile adds to the output layer's gradient."""
-    return max(128, 2 ** (25 if large else 22) // vocabulary)
+    return max(128, 2 ** (25 if large else 22) // (vocabulary or 1))
 
 
 def trained_parameters(job: Job, shapes: Shapes) -> int:

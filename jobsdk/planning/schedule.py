@@ -20,29 +20,43 @@ class Schedule:
     eval_steps: int
 
 
+def documents_per_row(job: Job) -> int | None:
+    """None if they are packed."""
+    return 2 if job.task == "dpo" else 1 if job.classifies or job.packing is False else None
+
+
 def worth_packing(job: Job, packed_rows: int) -> bool:
     """Packed, a few dozen short examples are a row or two, and an epoch a single step."""
-    if job.packing is None:
-        return packed_rows >= MIN_PACKED_STEPS * job.batch_size
-    return job.packing
+    is_long = packed_rows >= MIN_PACKED_STEPS * job.batch_size
+    return not documents_per_row(job) and (job.packing or is_long)
 
 
 def count_steps(job: Job, rows: int) -> int:
     """The last step is filled up from the next epoch, so every step has `batch_size` rows."""
     if job.max_steps and not job.epochs:
         return job.max_steps
-    steps = math.ceil(round((job.epochs or 1) * rows / job.batch_size, 6)) or 1
+    epochs = job.epochs or (3 if job.classifies else 1)
+    steps = math.ceil(round(epochs * rows / job.batch_size, 6)) or 1
     return min(steps, job.max_steps or steps)
+
+
+def count_rows(job: Job, documents: int) -> int:
+    """Unpacked."""
+    return documents // (documents_per_row(job) or 1)
 
 
 def make_schedule(job: Job, rows: int) -> Schedule:
     steps = count_steps(job, rows)
     epoch_steps = math.ceil(rows / job.batch_size)
+    tenth = math.ceil(steps / MAX_EVALUATIONS)
+    eval_steps = max(epoch_steps, tenth)
+    if patience := job.early_stopping_patience:  # in epochs, if it can run out in those
+        eval_steps = epoch_steps if steps > (patience + 1) * epoch_steps else tenth
     return Schedule(
         steps=steps,
         epoch_steps=epoch_steps,
         logging_steps=job.logging_steps or min(10, max(1, steps // 100)),
-        eval_steps=max(epoch_steps, math.ceil(steps / MAX_EVALUATIONS)),
+        eval_steps=eval_steps,
     )
 
 

@@ -180,7 +180,9 @@ def from_tensors(config: Config, tensors: Mapping[str, Tensor]) -> Shapes:
         norm_width=sum(norms) or 2 * hidden,
         tied=tied,
         slow_gelu="gelu_new" in (fields.get("activation_function"), fields.get("hidden_act")),
-        attention_dropout=bool(fields.get("attn_pdrop") or fields.get("attention_dropout")),
+        attention_dropout=any(
+            map(fields.get, ("attn_pdrop", "attention_dropout", "attention_probs_dropout_prob"))
+        ),
         fused_attention=not (
             config.kind in _NO_FUSED_ATTENTION or fields.get("attn_logit_softcapping")
         ),

@@ -120,7 +120,7 @@ class Sampler:
             name, place = self._names[index], place - self._starts[index]
             rows = self._rows(name)
             file = rows.file
-            if file.is_compressed or file.format in ("parquet", "arrow"):
+            if file.is_compressed or file.format in ("parquet", "arrow", "conll"):
                 unreached.append((name, place))
                 return []
             if not rows.has_ranges:

@@ -13,7 +13,7 @@ _TEXT = 'print(model("Once upon a time", max_new_tokens=100)[0]["generated_text"
 _CLASSIFY = 'print(model("Maria flew from Lisbon to Oslo."))'
 # By task: the pipeline, its further arguments, and a first use.
 _USES = {
-    "token_classification": ("token-classification", ', aggregation_strategy="simple"', _CLASSIFY),
+    "token_classification": ("token-classification", ', aggregation_strategy="first"', _CLASSIFY),
     "text_classification": ("text-classification", "", _CLASSIFY),
     "sft": ("text-generation", "", _CHAT),
     "dpo": ("text-generation", "", _CHAT),

@@ -33,6 +33,8 @@ PEER_IS_GONE = re.compile(
     r"(closed|reset) by (remote )?peer|Broken pipe|remote process exited|ncclRemoteError"
 )
 _PEER_SECONDS = 15
+# glibc would hand a micro-batch's activations back to the system, and fault them in for the next.
+_KEEP_FREED = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 
 
 def read_job(layout: Layout) -> Job:
@@ -45,7 +47,7 @@ def run_workers(
     """Run `function`, named as `module:name`, to its end in each of the processes."""
     shutil.rmtree(layout.worker_states, ignore_errors=True)
     layout.worker_states.mkdir(parents=True)
-    environment = hosts.variables() | dict(os.environ) | layout.variables()
+    environment = _KEEP_FREED | hosts.variables() | dict(os.environ) | layout.variables()
     environment |= {_LEADER: str(os.getpid()), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if not job.trust_remote_code:
         # All is fetched by now, and bitsandbytes 0.51 would download a kernel as it is imported.

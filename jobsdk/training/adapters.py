@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 _ADAPTER = "default"
 
 
-def fuse(model: torch.nn.Module, dtype: torch.dtype) -> None:
+def fuse(model: Any, dtype: torch.dtype) -> None:
     """`dtype` is that of the products. Other kinds of layer, such as experts, stay PEFT's."""
     for layer in model.modules():
         adapts_layer = isinstance(layer, LoraLayer) and not hasattr(layer, "parameter_name")
@@ -52,9 +52,10 @@ def _forward(layer: Any, inputs: torch.Tensor) -> Any:
         return layer.base_layer(inputs)
     rows = inputs.to(layer.product_dtype).reshape(-1, inputs.size(-1))
     dropout = layer.lora_dropout[_ADAPTER]
-    dropped = dropout(rows) if layer.training and type(dropout) is torch.nn.Dropout else None
+    dropped = dropout(rows) if type(dropout) is torch.nn.Dropout and layer.training else None
     down, up = layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight
-    product = _Adapted.apply(rows, dropped, down, up, layer.base_layer, layer.scaling[_ADAPTER])
+    base, scale = layer.base_layer, layer.scaling[_ADAPTER]
+    product = _Adapted.apply(rows, dropped, down, up, base, scale)  # type: ignore[no-untyped-call]
     return product.view(*inputs.shape[:-1], -1)
 
 

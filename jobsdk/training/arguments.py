@@ -1,4 +1,4 @@
-"""A job as TRL's `SFTConfig`."""
+"""A job as the arguments of its task's trainer."""
 
 import math
 from dataclasses import fields
@@ -6,21 +6,30 @@ from typing import Any
 
 import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
-from trl import SFTConfig
+from transformers import TrainingArguments
+from trl import DPOConfig, SFTConfig
 
 from jobsdk.errors import InputError, did_you_mean
 from jobsdk.job import Job
+from jobsdk.planning.recipe import keeps_best
 from jobsdk.planning.schedule import Schedule
 from jobsdk.runtime.layout import Layout
 from jobsdk.training import hardware
 
+_SCORES: dict[Any, str] = {"token_classification": "f1", "text_classification": "macro_f1"}
 _PRETRAINING = {"adam_beta2": 0.95, "weight_decay": 0.1}
 
 
+def _kind(job: Job) -> Any:
+    return TrainingArguments if job.classifies else DPOConfig if job.task == "dpo" else SFTConfig
+
+
 def typed_trainer_args(job: Job) -> dict[str, Any]:
-    """`trainer_args` in the types that `SFTConfig` declares but does not check: it would take the
+    """`trainer_args` in the types that the trainer declares but does not check: it would take the
     word "no" for true."""
-    declared: dict[str, Any] = {field.name: field.type for field in fields(SFTConfig) if field.init}
+    declared: dict[str, Any] = {
+        field.name: field.type for field in fields(_kind(job)) if field.init
+    }
     typed = {}
     for name, value in job.trainer_args.items():
         if name not in declared:
@@ -48,10 +57,11 @@ def compute_dtype(job: Job) -> torch.dtype:
     return torch.bfloat16 if bf16 else torch.float32
 
 
-def make_config(job: Job, schedule: Schedule, layout: Layout, *, evaluate: bool) -> SFTConfig:
+def make_config(job: Job, schedule: Schedule, layout: Layout, *, evaluate: bool) -> Any:
     """The micro-batch is settled afterwards, on the real device."""
     on_gpu = hardware.count_gpus() > 0
-    default_rate = 2e-5 if job.method == "full" else 2e-4
+    default_rate = 2e-5 if job.method == "full" else 1e-5 if job.task == "dpo" else 2e-4
+    judges = keeps_best(job) or job.early_stopping_patience
     defaults: dict[str, Any] = {
         "use_cpu": not on_gpu,
         "bf16": compute_dtype(job) == torch.bfloat16,
@@ -64,6 +74,8 @@ def make_config(job: Job, schedule: Schedule, layout: Layout, *, evaluate: bool)
         # Rounding lengths up spares cuDNN new shapes. On a CPU it is only more work.
         "pad_to_multiple_of": "auto" if on_gpu else None,
         "ddp_find_unused_parameters": False,
+        "accelerator_config": {"non_blocking": on_gpu},
+        "metric_for_best_model": _SCORES.get(job.task) if judges else None,
     }
     if job.from_scratch:
         default_rate = 3e-4
@@ -84,18 +96,30 @@ def make_config(job: Job, schedule: Schedule, layout: Layout, *, evaluate: bool)
         "max_length": None,
         "train_sampling_strategy": "sequential",  # the store's order is already shuffled
         "dataset_kwargs": {"skip_prepare_dataset": True},
+        "remove_unused_columns": False,
+        "batch_eval_metrics": True,
+        "beta": job.dpo_beta,
+        "load_best_model_at_end": False,  # it would insist on a save at every evaluation
     }
+    known = {field.name for field in fields(_kind(job))}
     settings = defaults | typed_trainer_args(job) | decided
+    settings = {name: value for name, value in settings.items() if name in known}
+    if judges:
+        settings["metric_for_best_model"] = settings["metric_for_best_model"] or "loss"
     # The trainer sees the whole run as one epoch, so "every epoch" must be told in steps.
     for event in ("eval", "logging", "save"):
         if settings.get(f"{event}_strategy") == "epoch":
             settings |= {f"{event}_strategy": "steps", f"{event}_steps": schedule.epoch_steps}
-    # Otherwise the saves go by the clock, and the trainer adds one at the end. It keeps the best
-    # model only among those that it saved.
-    keeps_best = settings.get("load_best_model_at_end")
-    by_default = settings["eval_steps"] if keeps_best else schedule.steps
-    settings["save_steps"] = job.save_steps or settings.get("save_steps", by_default)
+    # Otherwise the saves go by the clock and the best score, and the trainer adds one at the end.
+    settings["save_steps"] = job.save_steps or settings.get("save_steps", schedule.steps)
+    if keeps_best(job) and "no" in (settings["eval_strategy"], settings.get("save_strategy")):
+        raise InputError(
+            "trainer_args.load_best_model_at_end needs evaluations and checkpoints. Set eval_data "
+            'or eval_share, and no strategy of "no".'
+        )
     try:
-        return SFTConfig(**settings)
+        config = _kind(job)(**settings)
     except (ValueError, TypeError) as error:
         raise InputError(f"The trainer refuses trainer_args={job.trainer_args}: {error}") from None
+    config.load_best_model_at_end = keeps_best(job)
+    return config

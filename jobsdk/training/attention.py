@@ -10,6 +10,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
+from jobsdk.planning.recipe import SCORED_LENGTH
 from jobsdk.training.agreement import same_with_gradients
 
 NAME = "per_document"
@@ -22,29 +23,43 @@ def suits(model: PreTrainedModel) -> bool:
     return config._attn_implementation == "sdpa" and model._supports_flash_attn and not needs_mask
 
 
+def use_in(model: PreTrainedModel) -> None:
+    """The model then takes a row's `document_starts` and, for the host, its `document_lengths`."""
+    model.base_model.register_forward_pre_hook(_as_mask, with_kwargs=True)
+    model.set_attn_implementation(NAME)
+
+
+def _as_mask(_: object, args: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Falcon hands its attention no further argument, but every model hands on a mask in 4D."""
+    if "document_starts" in given:
+        given["attention_mask"] = given.pop("document_starts")[None, None, None]
+        given["attention_mask"].lengths = given.pop("document_lengths")
+    return args, given
+
+
 @torch.compiler.disable
 def _attend(
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: None,
+    attention_mask: torch.Tensor,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
-    *,
-    document_lengths: Sequence[int],
-    document_starts: torch.Tensor,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     """The tensors are [1, heads, tokens, width], and the result [1, tokens, heads, width]."""
     # Rotary positions leave the first two in fp32 when the weights are.
-    parts = [part[0].transpose(0, 1).to(value.dtype) for part in (query, key, value)]
-    kind = (tuple(part.shape[1:] for part in parts), value.dtype, value.device)
-    if not dropout and has_one_kernel(*kind, bool(sliding_window)):
-        starts, longest = document_starts.to(value.device), max(document_lengths)
-        return in_one_kernel(*parts, starts, longest, scaling, sliding_window)[None], None
-    return one_by_one(*parts, document_lengths, scaling, sliding_window, dropout)[None], None
+    query, key, value = (part[0].transpose(0, 1).to(value.dtype) for part in (query, key, value))
+    starts = attention_mask.flatten()
+    lengths = getattr(attention_mask, "lengths", None) or starts.diff().tolist()  # if it was moved
+    heads = (query.shape[1:], key.shape[1:], value.shape[1:])
+    if not dropout and has_one_kernel(heads, value.dtype, value.device, bool(sliding_window)):
+        output = in_one_kernel(query, key, value, starts, max(lengths), scaling, sliding_window)
+    else:
+        output = one_by_one(query, key, value, lengths, scaling, sliding_window, dropout)
+    return output[None], None
 
 
 AttentionInterface.register(NAME, _attend)
@@ -62,21 +77,39 @@ def one_by_one(
     """All are [tokens, heads, width]."""
     if query.is_cuda:  # there only FlashAttention takes shared heads, and the last resort is slow
         key, value = (t.repeat_interleave(query.size(1) // t.size(1), 1) for t in (key, value))
-    outputs = []
-    for document in zip(*(part.split(list(lengths)) for part in (query, key, value)), strict=True):
-        mask, length = None, len(document[0])
-        if window and length > window:
-            mask = query.new_ones(length, length, dtype=torch.bool).tril_().triu_(1 - window)
-        output = scaled_dot_product_attention(
-            *(part.transpose(0, 1)[None] for part in document),
-            attn_mask=mask,
-            dropout_p=dropout,
-            is_causal=mask is None,
-            scale=scale,
-            enable_gqa=key.size(1) != query.size(1),
-        )
-        outputs.append(output[0].transpose(0, 1))
+    parts = (torch.split(part, list(lengths)) for part in (query, key, value))
+    outputs = [
+        _alone(
+            q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), scale, window, dropout
+        ).transpose(0, 1)
+        for q, k, v in zip(*parts, strict=True)
+    ]
     return torch.cat(outputs) if outputs[1:] else outputs[0].contiguous()
+
+
+def _alone(query: Any, key: Any, value: Any, scale: Any, window: Any, dropout: float) -> Any:
+    """All are [heads, tokens, width]."""
+    (heads, length, width), mask = query.shape, None
+    is_short = query.is_cpu and length <= SCORED_LENGTH and not dropout
+    if is_short or (window and length > window):
+        mask = _mask(length, min(window or length, length), query.dtype, query.device)
+    if is_short:  # on a CPU, plain products take half the time of the fused kernel's small tiles
+        with torch.autocast("cpu", enabled=False):  # in bf16, large scores are far off
+            grouped = query.float().reshape(len(key), -1, width) * (scale or width**-0.5)
+            scores = (grouped @ key.float().transpose(1, 2)).view(heads, length, length) + mask
+        weights = scores.softmax(2).to(value.dtype).view(len(key), -1, length)
+        return (weights @ value).view(heads, length, -1)
+    return scaled_dot_product_attention(
+        *(query[None], key[None], value[None], mask, dropout),
+        is_causal=mask is None,
+        scale=scale,
+        enable_gqa=len(key) != heads,
+    )[0]
+
+
+def _mask(length: int, window: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    hidden = torch.full((length, length), -torch.inf, dtype=dtype, device=device)
+    return hidden.triu(1) + hidden.tril(-window)
 
 
 def in_one_kernel(
@@ -89,8 +122,11 @@ def in_one_kernel(
     window: int | None = None,
 ) -> Any:
     return varlen_attn(
-        *(part.contiguous() for part in (query, key, value)),
-        *(starts, starts, longest, longest),
+        *(query.contiguous(), key.contiguous(), value.contiguous()),
+        cu_seq_q=starts,
+        cu_seq_k=starts,
+        max_q=longest,
+        max_k=longest,
         scale=scale,
         window_size=((window or 0) - 1, 0),
         enable_gqa=key.size(1) != query.size(1),
@@ -107,7 +143,7 @@ def has_one_kernel(
     starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
     random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
     return same_with_gradients(
-        lambda *parts: in_one_kernel(*parts, starts, max(lengths), 0.1, window),
-        lambda *parts: one_by_one(*parts, lengths, 0.1, window),
+        lambda q, k, v: in_one_kernel(q, k, v, starts, max(lengths), 0.1, window),
+        lambda q, k, v: one_by_one(q, k, v, lengths, 0.1, window),
         [random(sum(lengths), *shape).to(device, dtype) for shape in shapes],
     )

@@ -11,6 +11,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
     BitsAndBytesConfig,
     PreTrainedModel,
     set_seed,
@@ -29,7 +31,12 @@ _MIN_CONVERTED = 0.98
 
 
 def load_model(
-    job: Job, folder: Path, dtype: torch.dtype, devices: Sequence[torch.device], setup: Setup
+    job: Job,
+    folder: Path,
+    dtype: torch.dtype,
+    devices: Sequence[torch.device],
+    setup: Setup,
+    labels: Sequence[str] = (),
 ) -> PreTrainedModel:
     """Onto the first of `devices`, or spread over them. For FSDP it stays in its mapped files
     until it is sharded, unless it must be quantised."""
@@ -50,19 +57,29 @@ def load_model(
             bnb_4bit_compute_dtype=dtype,
             bnb_4bit_quant_storage=dtype if sharded else torch.uint8,  # FSDP shards only floats
         )
+    head: dict[str, Any] = {}
+    if job.classifies:
+        set_seed(job.seed)
+        head = {"id2label": dict(enumerate(labels)), "ignore_mismatched_sizes": True}
+        head["label2id"] = {name: index for index, name in enumerate(labels)}
     with _quantisable_falcon():
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = _kind(job, folder).from_pretrained(
             folder,
             dtype=loaded,
             device_map=device_map,
             trust_remote_code=job.trust_remote_code,
             output_loading_info=True,
             **quantise,
+            **head,
         )
     is_encoder = model.config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    if is_encoder and not getattr(model.config, "is_decoder", False):
+    if is_encoder and not (job.classifies or getattr(model.config, "is_decoder", False)):
         raise InputError(f"model={job.model} is an encoder, not a causal language model.")
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+    if job.classifies:  # its head is new, and a model that fills in masks has no pooler
+        body = f"{model.base_model_prefix}."
+        missing = [name for name in missing if name.startswith(body) and "pooler" not in name]
+    if missing:
         raise InputError(
             f"model={job.model} has no weights for {len(missing)} of its tensors, such as "
             f"{missing[0]}. Training would start those from noise."
@@ -71,6 +88,22 @@ def load_model(
         check_quantised(model)
         _keep_trainable_on_cpu(model)
     return model
+
+
+def _kind(job: Job, folder: Path) -> Any:
+    if not job.classifies:
+        return AutoModelForCausalLM
+    by_word = job.task == "token_classification"
+    kind = AutoModelForTokenClassification if by_word else AutoModelForSequenceClassification
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=job.trust_remote_code)
+    if type(config) not in kind._model_mapping and kind.__name__ not in getattr(
+        config, "auto_map", ()
+    ):
+        raise InputError(
+            f"transformers has no head for task={job.task} on a {config.model_type} model. Take "
+            "an encoder, such as model=FacebookAI/xlm-roberta-base."
+        )
+    return kind
 
 
 def add_adapters(model: PreTrainedModel, job: Job) -> PeftModel:
@@ -102,7 +135,7 @@ def _spread(
     """So many layers on each device, and all else on the first, where the trainer is."""
     trusted = {"trust_remote_code": job.trust_remote_code}
     with torch.device("meta"):
-        empty = AutoModelForCausalLM.from_config(
+        empty = _kind(job, folder).from_config(
             AutoConfig.from_pretrained(folder, **trusted), **trusted
         )
     stack, layers = layers_of(empty)

@@ -33,7 +33,7 @@ def add_to(model: PreTrainedModel, dtype: torch.dtype) -> None:
         head = model.get_output_embeddings()
         hidden = hidden.flatten(0, 1).to(head.weight.device, dtype).index_select(0, trained)
         learns = torch.is_grad_enabled()
-        loss, scores = _Loss.apply(hidden, head.weight, head.bias, targets, learns)
+        loss, scores = _Loss.apply(hidden, head.weight, head.bias, targets, learns)  # type: ignore[no-untyped-call]
         return {"loss": loss, "scores": scores}
 
     model.forward = forward

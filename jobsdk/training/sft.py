@@ -1,23 +1,23 @@
 """TRL's `SFTTrainer`, with the shortcuts that this model is seen to allow."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import mode
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from trl import SFTConfig, SFTTrainer
+from trl import SFTTrainer
 
 from jobsdk.data.shards import IGNORED
-from jobsdk.data.store import Store
-from jobsdk.job import Job
 from jobsdk.progress import note
 from jobsdk.training import attention, loss
 from jobsdk.training.agreement import is_close
 from jobsdk.training.trainer import Counting, StoreTrainer, placeholder
 
-_WHOLE_MODEL = 0.15  # in bf16 rounding adds up over the layers; a wrong mask is far beyond it
+_WHOLE_MODEL = 0.1  # in bf16 rounding adds up over the layers; a wrong mask is far beyond it
 
 
 @dataclass
@@ -28,7 +28,7 @@ class _Collator:
     """Whether all documents go into one row, with no padding."""
     finds_trained: bool = False
 
-    def __call__(self, rows: list[Mapping[str, Any]]) -> dict[str, Any]:
+    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         batch = _joined(rows) if self.joins else self.padded(rows)
         width = batch["labels"].size(1)
         sizes = [len(row["input_ids"]) if self.joins else width for row in rows]
@@ -40,7 +40,7 @@ class _Collator:
         return dict(batch)
 
 
-def _joined(rows: list[Mapping[str, Any]]) -> dict[str, Any]:
+def _joined(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     lengths = [n for row in rows for n in row.get("seq_lengths", [len(row["input_ids"])])]
     starts = np.cumsum([0, *lengths])
     ids, labels = (np.concatenate([row[name] for row in rows]) for name in ("input_ids", "labels"))
@@ -54,18 +54,9 @@ def _joined(rows: list[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 class LanguageTrainer(StoreTrainer, SFTTrainer):
-    def __init__(
-        self,
-        job: Job,
-        model: PreTrainedModel,
-        tokenizer: PreTrainedTokenizerBase,
-        config: SFTConfig,
-        train: Store,
-        evaluation: Store | None,
-    ) -> None:
+    def __init__(self, *args: Any) -> None:
         stand_in = placeholder(input_ids=[0], labels=[0])
-        options = {"train_dataset": stand_in, "eval_dataset": stand_in if evaluation else None}
-        super().__init__(job, model, tokenizer, config, train, evaluation, **options)
+        super().__init__(*args, train_dataset=stand_in, eval_dataset=stand_in)
         # The loss is ours or TRL's, so every token of a step weighs alike on any model.
         self.model_accepts_loss_kwargs = True
         self.collator = _Collator(self.data_collator)
@@ -73,29 +64,29 @@ class LanguageTrainer(StoreTrainer, SFTTrainer):
         self._sums: list[torch.Tensor] = []
 
     def take_shortcuts(self, dtype: torch.dtype, *, keeps_documents_apart: bool) -> None:
-        """Each must give what the model gives for every document alone, on all ranks."""
-        base, ids = self.base, torch.arange(3, 27, device=self.args.device)
-        documents = [ids[:15], ids[15:]]
-        rows = [{"input_ids": ids.tolist(), "labels": ids.tolist()} for ids in documents]
-        plain = torch.cat([self._try(input_ids=ids[None]).logits[0] for ids in documents]).float()
-        if keeps_documents_apart and attention.suits(base):
-            base.set_attn_implementation(attention.NAME)
-            try:
-                logits = self._try(**_joined(rows) | {"labels": None}).logits[0]
-                agrees = is_close(*(x - x.mean(1, True) for x in (logits, plain)), _WHOLE_MODEL)
-            except TypeError:  # the model does not hand the documents' lengths on
-                agrees = False
-            self.collator.joins = bool(self.least(agrees))
-            if not self.collator.joins:
-                base.set_attn_implementation("sdpa")
-                note("Attention by document does not match this model's own, which is used.")
-        is_usual = self.args.loss_type == "nll" and not self.args.label_smoothing_factor
-        if is_usual and not self.aux_loss_enabled and loss.suits(base):
+        """Each must give what the model gives for a document alone, on all ranks."""
+        if self.args.label_smoothing_factor:  # it needs the model's own logits
+            return
+        base, ids = self.base, list(range(100, 124))
+        rows = [dict.fromkeys(("input_ids", "labels"), part) for part in (ids[:15], ids[15:])]
+        alone, states = torch.tensor([ids[15:]]), list[torch.Tensor]()
+        with base.base_model.register_forward_hook(lambda *seen: states.append(seen[2][0][0])):
+            plain = self._try(input_ids=alone, labels=alone).loss
+            if keeps_documents_apart and attention.suits(base):
+                attention.use_in(base)
+                with suppress(Exception):  # a model may do anything with what it takes for a mask
+                    self._try(**_joined(rows), fused_lm_head=True)
+                # Most tokens: rounding alone can throw a single one far off.
+                close = map(partial(is_close, share=_WHOLE_MODEL), states[-1][15:], states[0])
+                self.collator.joins = bool(self.least(mode([*close, False])))
+                if not self.collator.joins:
+                    base.set_attn_implementation("sdpa")
+                    note("Attention by document does not match this model's own, which is used.")
+        if self.args.loss_type == "nll" and not self.aux_loss_enabled and loss.suits(base):
             loss.add_to(base, dtype)
-            batch = _Collator(self.collator.padded, self.collator.joins, True)(rows[:1])
-            ours = self._try(**_for_model(batch))["scores"][0]
-            theirs = torch.nn.functional.cross_entropy(plain[:14], ids[1:15], reduction="none")
-            self.collator.finds_trained = bool(self.least(is_close(ours, theirs)))
+            batch = replace(self.collator, finds_trained=True)(rows[1:])
+            ours = self._try(**_for_model(batch))["scores"][0].mean()
+            self.collator.finds_trained = bool(self.least(is_close(ours, plain)))
 
     @torch.no_grad()
     def _try(self, **inputs: Any) -> Any:

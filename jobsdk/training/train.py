@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from jobsdk.data.manifest import Manifest
 from jobsdk.data.store import Store
 from jobsdk.errors import InputError, JobsdkError
 from jobsdk.job import Job
+from jobsdk.keys import CLASSIFIERS, OWN_SHAPE_TASKS
 from jobsdk.planning.recipe import Setup, count
 from jobsdk.planning.schedule import make_schedule, worth_packing
 from jobsdk.progress import note
@@ -31,12 +33,15 @@ from jobsdk.training.loading import add_adapters, load_model
 from jobsdk.training.probe import settle
 from jobsdk.training.reporting import Reporting, last_line
 from jobsdk.training.saving import Saver, from_first_rank, on_every_host
-from jobsdk.training.sft import LanguageTrainer
 from jobsdk.training.sharding import ShardedTrainer, shard
 from jobsdk.training.supervisor import Supervisor, WentBack
 from jobsdk.training.trainer import EvaluationCutShort, StoreTrainer
 
 _TIMEOUT_SECONDS = 1800  # the trainer's own
+_TRAINERS: dict[Any, str] = {
+    "dpo": "jobsdk.training.dpo:PreferenceTrainer",
+    **dict.fromkeys(CLASSIFIERS, "jobsdk.training.classifier:ClassifierTrainer"),
+}
 
 
 @dataclass(frozen=True)
@@ -78,38 +83,42 @@ def build_trainer(job: Job, layout: Layout, folder: Path, setup: Setup) -> Train
     device, sharded = devices[0], setup.placement == "fsdp"
     if device.type == "cuda":
         torch.cuda.set_device(device)  # or every rank would take memory on the first GPU too
-    model = load_model(job, folder, dtype, devices, setup)
+    store = Folder(layout.store, job.region)
+    manifest = Manifest.of(store)
+    model = load_model(job, folder, dtype, devices, setup, manifest.labels)
     if job.method != "full":
         model = add_adapters(model, job)
     if sharded:
         timeout = timedelta(seconds=count(job, "ddp_timeout") or _TIMEOUT_SECONDS)
         PartialState(cpu=device.type == "cpu", timeout=timeout)  # it starts the process group
         shard(model, job, dtype, device)
-    tokenizer = load_tokenizer(folder, job.trust_remote_code)
-    store = Folder(layout.store, job.region)
-    apart = keeps_documents_apart(model)
-    packed = _should_pack(job, model, Manifest.of(store).splits["train"].rows, apart=apart)
-    rows = Store(store, "train", job.seed, packed=packed)
-    held_out = Store(store, "eval", 0, packed=packed) if "eval" in rows.manifest.splits else None
-    _adopt_format(model, tokenizer, rows.manifest)
+    tokenizer = load_tokenizer(folder, job)
+    is_language = job.task not in OWN_SHAPE_TASKS
+    apart = is_language and keeps_documents_apart(model)
+    packed = _should_pack(job, model, manifest.splits["train"].rows, apart=apart)
+    by_row = packed or not is_language
+    rows = Store(store, "train", job.seed, packed=by_row)
+    held_out = Store(store, "eval", 0, packed=by_row) if "eval" in manifest.splits else None
+    _adopt_format(model, tokenizer, manifest)
 
     schedule = make_schedule(job, len(rows))
     config = make_config(job, schedule, layout, evaluate=held_out is not None)
-    kind: Any = LanguageTrainer
+    kind: Any = resolve_name(_TRAINERS.get(job.task, "jobsdk.training.sft:LanguageTrainer"))
     kind = type(kind.__name__, (ShardedTrainer, kind), {}) if sharded else kind
     trainer = kind(job, model, tokenizer, config, rows, held_out)
     adapters.fuse(model, dtype)
-    trainer.take_shortcuts(dtype, keeps_documents_apart=apart)
+    if is_language:
+        trainer.take_shortcuts(dtype, keeps_documents_apart=apart)
     if setup.compiled:
         adapters.keep_dequantised(model, keep=setup.dequantised)
         compile_parts(model, dtype)
-    longest = max(split.longest_document for split in rows.manifest.splits.values())
-    full_row = min(rows.manifest.max_length, rows.split.tokens)
+    longest = max(split.longest_document for split in manifest.splits.values())
+    full_row = min(manifest.max_length, rows.split.tokens)
     setup = settle(trainer, job, setup, max(longest, full_row * packed))
     start, rollbacks = from_first_rank(
         trainer.is_world_process_zero() and checkpoints.starting_point(layout)
     )
-    run = _state_at(start, layout, packed=packed, steps=schedule.steps) if start else RunState()
+    run = _state_at(start, layout, packed=by_row, steps=schedule.steps) if start else RunState()
     run.rollbacks = rollbacks
     trainer.train_dataset.skip(rollbacks)
     supervisor = Supervisor(trainer, job, layout, run)
@@ -160,6 +169,11 @@ def _adopt_format(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, manifest: Manifest
 ) -> None:
     """Make the result prompt and stop as it was trained to."""
+    if manifest.labels:
+        model.config.pad_token_id = tokenizer.pad_token_id = manifest.stop_token_id
+        tokenizer.model_max_length = manifest.max_length  # for a pipeline that truncates
+        model.config.problem_type = "single_label_classification"
+        return
     tokenizer.chat_template = manifest.chat_template or tokenizer.chat_template
     stops = model.generation_config.eos_token_id
     stops = [stops] if isinstance(stops, int) else stops or []
@@ -181,7 +195,8 @@ def _save(work: Training, job: Job, base: Path, destination: Path) -> None:
             model.to(dtype)
         model.config.use_cache = True  # the trainer turned it off
         model.save_pretrained(destination, state_dict=gathered)
-        model.config.dtype, model.config.architectures = dtype, stored.architectures
+        model.config.dtype = dtype
+        model.config.architectures = [type(model).__name__.removeprefix("FSDP")]
         model.config.save_pretrained(destination)  # it had noted those of the sharded model
     else:
         # The default asks the Hub whether the vocabulary was resized. It never is.

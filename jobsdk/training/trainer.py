@@ -23,6 +23,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from jobsdk.data.store import Store
 from jobsdk.job import Job
+from jobsdk.progress import note
 from jobsdk.training.rows import Rows
 
 _KEPT_HISTORY = 20
@@ -51,7 +52,9 @@ class StoreTrainer(Trainer):
         **options: Any,
     ) -> None:
         super().__init__(model=model, args=config, processing_class=tokenizer, **options)
-        self.compute_metrics = lambda rows: self.summarise(rows.predictions.sum(0, np.float64))
+        self.compute_metrics = self._add_scores
+        self._scores: Any = 0
+        self._patience, self._recomputed = job.early_stopping_patience, 0.0
         self.train_dataset = Rows(train, config.max_steps, job.batch_size)
         self.eval_dataset = Rows(evaluation, len(evaluation)) if evaluation else None
         self.packed, self.full = train.packed, job.method == "full"
@@ -79,6 +82,35 @@ class StoreTrainer(Trainer):
         """Trainer's own loss is a mean of batch means, which changes with the batch size."""
         return {"loss": float(sums[0] / sums[1])}
 
+    def _add_scores(self, batch: Any, compute_result: bool) -> dict[str, float]:
+        self._scores += batch.predictions.double().sum(0)
+        return self.summarise(self._scores.cpu().numpy()) if compute_result else {}
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._scores = 0
+        return super().evaluation_loop(*args, **kwargs)
+
+    def _determine_best_metric(self, *args: Any, **kwargs: Any) -> bool:
+        is_best: bool = super()._determine_best_metric(*args, **kwargs)
+        if is_best and self.args.load_best_model_at_end:
+            self.control.should_save = True
+        if self._has_waited_enough and not self.control.should_training_stop:
+            self.control.should_training_stop = True
+            self.control.should_save = self.args.save_strategy != "no"
+            note(
+                f"Training ends early: no evaluation since step {self.state.best_global_step:,} "
+                f"had a better {self.args.metric_for_best_model}."
+            )
+        return is_best
+
+    @property
+    def _has_waited_enough(self) -> bool:
+        """By the trainer's state alone, so that it holds across a restart."""
+        if not (self._patience and self.state.best_global_step):
+            return False
+        since = self.state.global_step - self.state.best_global_step
+        return bool(since >= self._patience * self.state.eval_steps)
+
     def least(self, value: int) -> int:
         """Over all ranks."""
         lowest = torch.tensor(int(value), device=self.args.device)
@@ -100,8 +132,13 @@ class StoreTrainer(Trainer):
         options = dict(self.args.activation_checkpointing_kwargs or {})
         own = {key: options.pop(key) for key in ("every_n_layers", "offload") if key in options}
         self.model.activation_checkpointing_enable(options or None, **own)
+        self._recomputed = share
+        self.mark_recomputed()
+
+    def mark_recomputed(self) -> None:
+        share = self._recomputed
         layers = (m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer))
-        for number, layer in enumerate(layers if share < 1 else ()):
+        for number, layer in enumerate(layers if 0 < share < 1 else ()):
             due = (math.ceil(round(share * count, 6)) for count in (number, number + 1))
             layer.gradient_checkpointing = next(due) < next(due)
 
@@ -139,7 +176,8 @@ class StoreTrainer(Trainer):
 
     def get_resumed_dataloader(self, dataloader: Any, _: int) -> Any:
         self.train_dataset.first_step = self.state.global_step
-        return dataloader
+        ended = self._has_waited_enough and not self.args.eval_on_start  # which it still owes
+        return [] if ended else dataloader
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         # With all of its history, the state would take longer to save and load at every step.

@@ -3,11 +3,9 @@
 import json
 import shutil
 from pathlib import Path
-from uuid import uuid4
 
 import pytest
 import torch
-from accelerate.state import AcceleratorState
 from bitsandbytes.nn import Linear4bit
 from transformers import AutoModelForCausalLM, BertConfig, BertLMHeadModel, BitsAndBytesConfig
 
@@ -21,31 +19,9 @@ from jobsdk.training import hardware, loading
 from jobsdk.training.arguments import compute_dtype, typed_trainer_args
 from jobsdk.training.isolation import keeps_documents_apart
 from jobsdk.training.supervisor import Supervisor
-from jobsdk.training.train import build_trainer
 
 FP32 = {"bf16": False}
 ALONE = Setup()
-
-
-@pytest.fixture
-def build(model, job, monkeypatch):
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    monkeypatch.setattr("trl.trainer.base_trainer.send_telemetry", lambda **_: None)
-    monkeypatch.setattr("signal.signal", lambda *_: None)  # pytest's process is not a worker
-
-    def build(family, setup=ALONE, **settings):
-        AcceleratorState._reset_state(reset_partial_state=True)
-        spec = Job(**job | {"model": model(family), "max_length": 128} | settings)
-        layout = Layout(
-            Path(uuid4().hex).absolute(), Path("scratch"), "run", f"{Path.cwd()}/{uuid4()}"
-        )
-        layout.output_data.mkdir(parents=True)
-        layout.checkpoints.mkdir()
-        jobsdk.prepare(spec, output=layout.store)
-        build.again = lambda: build_trainer(spec, layout, model(family), setup)
-        return build.again().trainer
-
-    return build
 
 
 def load(folder, method="qlora"):

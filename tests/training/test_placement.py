@@ -17,7 +17,7 @@ if "RANK" in os.environ:
     from jobsdk.training import probe
     probe.can_run_out = lambda _: True
     def refuse(module, arguments):
-        if isinstance(module, torch.nn.Embedding) and len(arguments[0]) > 1:
+        if isinstance(module, torch.nn.Embedding) and arguments[0].numel() > 40:
             raise torch.OutOfMemoryError
     if os.environ["RANK"] == "1":
         torch.nn.modules.module.register_module_forward_pre_hook(refuse)

@@ -1,0 +1,33 @@
+"""The task of a job that names none, where its data and its model leave no doubt."""
+
+from contextlib import suppress
+
+from jobsdk.data.inputs import Inputs
+from jobsdk.data.manifest import Manifest
+from jobsdk.data.reading import Rows, objects_of
+from jobsdk.job import Job
+from jobsdk.keys import CLASSIFIERS, OWN_SHAPE_TASKS
+from jobsdk.planning.sources import Reader, Source, Unreadable
+
+
+def with_task(job: Job, inputs: Inputs, store: Manifest | None, *, generates: bool) -> Job:
+    """Unset still means `sft` or `text`, file by file. `generates` is said of the model."""
+    if job.task:
+        return job
+    if store:
+        return job.replace(task=store.task) if store.task in OWN_SHAPE_TASKS else job
+    for task in (None, "dpo", "token_classification") if generates else CLASSIFIERS:
+        with suppress(Unreadable):
+            if _suits(job.model_copy(update={"task": task}), inputs["train"][0]):
+                return job.replace(task=task)
+    return job
+
+
+def _suits(job: Job, source: Source) -> bool:
+    rows = Rows(job, source, next(iter(source.files)), Reader(source.folder, job.region))
+    if rows.file.format != "conll":
+        return bool(rows.shape)
+    # Any lines of two words would pass for CoNLL.
+    sentences = (row for batch in rows.batches() for row in objects_of(batch))
+    first = (row for _, row in zip(range(100), sentences, strict=False) if isinstance(row, dict))
+    return any("O" in map(str.upper, row["ner_tags"]) for row in first)
