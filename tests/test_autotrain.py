@@ -1,7 +1,6 @@
 """AutoTrain's settings as job files. test_incidents.py runs one locally."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -31,7 +30,7 @@ def test_the_example_converts_by_one_command_and_runs_on_sagemaker(aws, model):
     assert "No equal: use_flash_attention_2='true'" in done.stderr
     Path("job.yaml").write_text(done.stdout)
     done = cli("submit", "job.yaml", epochs=1)
-    assert re.search(r"steps of 4 (packed )?rows", done.stderr)
+    assert "10 steps of 4 " in done.stderr
     assert Path("pirate/model/model.safetensors").exists(), done.stderr
 
 
