@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 MAX_RUNTIME_SECONDS = 28 * 24 * 3600
 
+_HUB_PAGE = r"https://(?:huggingface|hf)\.co/(?:datasets/)?([\w.-]+/[\w.-]+)/?(?:tree/main)?"
 _DOCKER = ("docker_memory_gb", "docker_system_disk_gb", "docker_args")
 _SAGEMAKER = (
     *("instance_type", "instance_count", "spot", "volume_size_in_gb", "subnets", "kms_key_id"),
@@ -149,6 +150,8 @@ def _check_locations(job: "Job") -> None:
         if keys.on_s3(value) and key in may_be_on_s3:
             if not re.fullmatch(r"s3://[a-z0-9][a-z0-9.-]+[a-z0-9](/.*)?", value):
                 raise InputError(f"{key} has no valid bucket name. Write s3://bucket/key.")
+        elif page := re.fullmatch(_HUB_PAGE, value):
+            raise InputError(f"{key} is a page on the Hub. Give its name: {key}={page[1]}")
         elif "://" in value:  # not repeated, since a URL can hold a password
             allowed = "a path or s3://" if key in may_be_on_s3 else "a path on this machine"
             raise InputError(f"{key} is a URL, but with backend={job.backend} must be {allowed}.")

@@ -42,6 +42,7 @@ def test_the_client_never_loads_torch(job):
         (["submit", "model=a/b", "data=d", "max_step=3"], "Did you mean max_steps?"),
         (["submit", "--max-steps", "3"], "without dashes, as max_steps=VALUE"),
         (["plan", "my chat.csv", "model=a/b"], "Write 'data=my chat.csv'"),
+        (["plan", "model=https://huggingface.co/a/b", "data=d"], "Give its name: model=a/b"),
         (["status", "nothing"], "There is no run 'nothing'"),
         (["logs", "../../etc"], "There is no run"),
         (["stop", "x" * 5000], "There is no run"),

@@ -1,6 +1,7 @@
 """The docs and notebooks say what the product does."""
 
 import ast
+import html
 import json
 import re
 import runpy
@@ -16,7 +17,7 @@ import jobsdk
 import notebooks
 from jobsdk.cli import app
 from jobsdk.jobfile import as_job
-from shell import ROOT, require_mounts
+from shell import ROOT, require_mounts, small_disk
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -120,3 +121,12 @@ def ended_run(aws, settings, command):
 
 def test_the_quick_start_notebook(model):
     assert "step 30/30" in notebooks.execute("quickstart", {SMOL: str(model("llama"))})
+
+
+def test_the_xlmr_notebook_on_a_small_disk(model):
+    Path("notebooks").mkdir()
+    changes = {"FacebookAI/xlm-roberta-base": str(model("xlm-roberta")), "epochs=20": "epochs=2"}
+    shown = notebooks.execute("xlmr_small_disk", changes, small_disk(Path("notebooks/xlmr"), "4m"))
+    assert ">4.2 MB</td>" in shown
+    assert 'aria-label="F1"' in shown
+    assert 'pipeline("token-classification", model=folder' in html.unescape(shown)

@@ -27,6 +27,10 @@ _COUNTED_BYTES = 2**30  # so far into a remote file, the lines before a bad row 
 _LISTS_OF_WORDS = re.compile(
     r"""\A(\[?\s*\{\s*"|.*\t.*[\r\n]+.*(\[\s*['"].*\]|\S \S.*\t.*\S \S))"""
 )
+_FIELD_NAMES = {
+    *("instruction", "input", "output", "prompt", "completion", "question", "answer", "response"),
+    *("text", "label", "chosen", "rejected"),
+}
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 
 
@@ -108,12 +112,18 @@ class DataFile:
             return "conll"
         if suffix in (".csv", ".tsv") and not re.match(r'\{\s*"\w+"\s*:', text):
             return "csv"
+        # As a spreadsheet saves "text (tab delimited)".
+        names = _FIELD_NAMES.intersection(first_line.lower().split("\t"))
+        if suffix == ".txt" and len(names) > 1 and self.task != "text":
+            return "csv"
         if not re.match(r'\[?\s*\{\s*"', text) and (
             suffix in PROSE or (self.task == "text" and suffix not in STRUCTURED)
         ):
             return "text"
         # An array, or objects that are spread over lines.
-        return "json" if text.startswith("[") or first_line.endswith(("{", "[")) else "jsonl"
+        text = re.sub(r"\A((```\w*|//.*\n)\s*)+", "", text)
+        is_spread = re.match(r"\[|[^\r\n]*[{\[][ \t]*([\r\n]|\Z)", text)
+        return "json" if is_spread else "jsonl"
 
     @contextmanager
     def open(self, start: int = 0, end: float = math.inf) -> Iterator[tuple[BinaryIO, BinaryIO]]:

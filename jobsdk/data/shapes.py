@@ -1,6 +1,8 @@
 """The shapes that rows come in, recognised by the names of their fields."""
 
+import json
 import re
+import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import accumulate
@@ -155,11 +157,18 @@ def recognise(row: Mapping[str, Any], job: Job) -> Shape:
 
 def _advice(row: Mapping[str, Any]) -> str:
     """The line to add, in the row's own names."""
+    if {"role", "content"} <= row.keys() or {"from", "value"} <= row.keys():
+        return 'That is one message. Write each conversation as {"messages": [...]}.'
     talks = [name for name, value in row.items() if value and isinstance(value, list)]
     texts = [name for name, value in row.items() if isinstance(value, str) and name]
     texts = [name for name in texts if not re.search(r"(?i)(^|_)id$", name)] or texts
     if talks and isinstance(row[talks[0]][0], dict):
-        return f"If `{talks[0]}` is a conversation, add: columns.messages={talks[0]}"
+        name, first = talks[0], row[talks[0]][0]
+        if not {"role", "from"} & lower_keys(first).keys():
+            pick = shlex.quote(f".[{json.dumps(name)}][]")
+            return f"If `{name}` holds the rows, take them out, as with: jq -c {pick} FILE"
+        return f"If `{name}` is a conversation, add: columns.messages={shlex.quote(name)}"
+    texts = [shlex.quote(name) for name in texts]
     if len(texts) == 1:
         return f"To learn it as plain text, add: columns.text={texts[0]}"
     question, answer = texts[:2] or ("QUESTION", "ANSWER")

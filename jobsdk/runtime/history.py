@@ -39,7 +39,7 @@ class History(Versioned):
     planned_seconds: tuple[float, float] | None = None
     steps: int | None = None
     task: str | None = None
-    """As the data was prepared, where the job left it open."""
+    """A classifier's, or else how the model is prompted: `sft` with a chat, `text` without."""
     data: DataReport | None = None
     restarts: list[Restart] = Field(default_factory=list)
     samples: list[Sample] = Field(default_factory=list)

@@ -90,7 +90,8 @@ class Recorder:
 
     def note_data(self, manifest: Manifest) -> None:
         self._history.data = DataReport(lines=report.describe(manifest), sample=manifest.sample)
-        self._history.task = "sft" if manifest.chat_template else "text"
+        prompted = "sft" if manifest.chat_template else "text"
+        self._history.task = manifest.task if manifest.labels else prompted
 
     def note_training(self, first_step: int, steps: int) -> None:
         """A later call follows a rollback, which has a record of its own."""

@@ -72,6 +72,7 @@ def as_bytes(write, rows):
             "é".encode(), b"\xe9"
         ),
         f"[{ROW}, {ROW}]",
+        f"```json\n[{ROW},\n// more\n{ROW}]\n```",
         f"```jsonl\n// exported\n{ROW}\n# more\n{ROW}\n```",
         "\ufeff" + json.dumps([json.loads(ROW)] * 2, indent=2).replace("\n", "\r\n"),
         json.dumps(json.loads(ROW), indent=1) * 2,
@@ -85,6 +86,12 @@ def as_bytes(write, rows):
 )
 def test_files_as_people_save_them_read_like_a_clean_one(content):
     assert read(content) == [CLEAN, CLEAN]
+
+
+def test_a_spreadsheets_tab_delimited_text_is_a_table_unless_it_is_called_text():
+    content = "Prompt\tCompletion\r\nq\ta\r\n"
+    assert read(content, "d.txt") == [Completion("q", "a")]
+    assert read(content, "d.txt", task="text") == [Text("Prompt\tCompletion\nq\ta\n")]
 
 
 def test_the_three_shapes_and_renamed_columns():
@@ -108,6 +115,9 @@ def test_answers_inside_a_prompt_or_with_weight_zero_are_not_learnt():
         (f"{ROW}\n\n{ROW[:-9]}", "d.jsonl, line 3: not valid JSON"),
         (f"[{ROW},\n{ROW}", "line 2: the array has no closing"),
         (f"[{ROW},\n\n{ROW[:-2]}]", "line 3: not valid JSON"),
+        (json.dumps(CLEAN.messages), "That is one message"),
+        (f'{{"data": [{ROW}]}}', "holds the rows, take them out"),
+        ('{"My question": "a", "b": "c"}', "columns.instruction='My question' columns.output=b"),
         (b"PK\x03\x04\x14\x00\x00\x00", "a spreadsheet or a zip file"),
         ("version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         (repr(json.loads(ROW)), "json.dumps"),
