@@ -218,7 +218,9 @@ def _language(theirs: _Theirs, task: str) -> dict[str, Any]:
         ours["dpo_beta"] = theirs.take("dpo_beta")
     else:
         theirs.unneeded += ["dpo_beta", "max_prompt_length", "max_completion_length"]
-    if not theirs.switch("peft"):
+    if not (has_adapter := theirs.switch("peft")) and task == "dpo":
+        theirs.notes.append("No equal: peft is not on, and DPO trains an adapter here.")
+    elif not has_adapter:
         theirs.notes.append("peft is not on, so every weight is trained, as by AutoTrain.")
         theirs.unneeded += [*_ADAPTERS, "quantization", "target_modules", "merge_adapter"]
         return ours | {"method": "full"}

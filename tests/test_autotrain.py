@@ -97,6 +97,27 @@ hub: {{username: "${{HF_USERNAME}}", token: {SECRET}, push_to_hub: true}}
 
 
 @pytest.mark.parametrize(
+    ("task", "columns"),
+    [
+        ("llm-dpo", {"text_column": "chosen", "rejected_text_column": "rejected"}),
+        ("text-classification", {"text_column": "text", "target_column": "label"}),
+        ("token_classification", {"tokens_column": "tokens", "tags_column": "ner_tags"}),
+    ],
+)
+def test_the_other_tasks_keep_their_columns_and_their_own_settings(task, columns):
+    data = {"path": "c/d", "valid_split": "en:test"}
+    data["column_mapping"] = {theirs: f"my {ours}" for theirs, ours in columns.items()}
+    own = {"dpo_beta": 0.3} if task == "llm-dpo" else {"early_stopping_patience": 2}
+    job, _ = converted({"task": task, "base_model": "a/b", "data": data, "params": own})
+    assert job.task == task.removeprefix("llm-").replace("-", "_")
+    assert job.columns == {ours: f"my {ours}" for ours in columns.values()}
+    assert job.model_dump(include=set(own)) == own
+    assert job.eval_data == "hf://datasets/c/d:en:test"
+    expected = ("qlora", 1024, 3e-5) if task == "llm-dpo" else ("full", 128, 5e-5)
+    assert (job.method, job.max_length, job.learning_rate) == expected
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         ({"task": "llm-orpo"}, "'llm_orpo' has no equal"),

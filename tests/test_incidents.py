@@ -156,15 +156,16 @@ def test_batches_from_one_long_file_spike_the_loss_and_shuffled_ones_do_not(job,
 
 
 def test_a_second_checkpoint_fills_the_disk_and_the_guard_says_so_first(tmp_path):
-    words = tiny.tokenizer("llama")
-    shape = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-    config = transformers.XLMRobertaConfig(vocab_size=8000, intermediate_size=128, **shape)
-    transformers.XLMRobertaForMaskedLM(config).save_pretrained("xlmr")
-    words.save_pretrained("xlmr")
+    # As in XLM-R, most of its weights are the vocabulary's.
+    config = transformers.AutoConfig.from_pretrained(
+        tiny.save_model("xlm-roberta", Path("xlmr")), vocab_size=8000
+    )
+    transformers.AutoModelForMaskedLM.from_config(config).save_pretrained("xlmr")
+    tiny.write_conll(Path("tagged.conll"), tiny.tagged(60))
     prefix = small_disk(tmp_path / "disk", "18m")
     done = python(PROGRAMS / "small_disk.py", ROOT / "examples/disk_guard.py", prefix=prefix)
     assert done.returncode == 0, done.stderr
-    plain, refused, advised, dropped, skipped, best = json.loads(done.stdout.splitlines()[-1])
+    plain, refused, advised, dropped, skipped, best, job = json.loads(done.stdout.splitlines()[-1])
 
     assert re.search(FULL_DISK, plain["error"])
     assert plain["saved"][-1] == "checkpoint-4: without trainer_state.json"
@@ -181,3 +182,8 @@ def test_a_second_checkpoint_fills_the_disk_and_the_guard_says_so_first(tmp_path
     assert re.search(r"disk/other\.log [\d.]+ MB.* goes on without checkpoint-6\.", done.stderr)
     assert "best model so far" in best["error"]
     assert best["saved"] == ["checkpoint-2"]
+
+    # As a job it is refused too, and completes with the change that the plan names.
+    assert "the checkpoint being written 7." in job["problem"]
+    assert job["state"] == "completed"
+    assert "eval_f1" in job["last"]

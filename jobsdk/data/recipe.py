@@ -31,8 +31,14 @@ def settings_of(job: Job) -> dict[str, Any]:
     return job.model_dump(mode="json", include=set(SETTINGS)) | seed
 
 
-def name_recipe(job: Job, tokenizer_files: list[Path], inputs: Inputs) -> str:
-    """Local files count by their content, and remote ones by their ETags or their commit."""
+def versions_of(inputs: Inputs) -> dict[str, str]:
+    """By channel. Local files count by their content, and remote ones by their ETags or commit."""
+    return {source.channel: _version(source) for source in everything(inputs)}
+
+
+def name_recipe(
+    job: Job, tokenizer_files: list[Path], inputs: Inputs, versions: dict[str, str]
+) -> str:
     code = sorted(path for path in Path(__file__).parent.iterdir() if path.is_file())
     parts = [
         settings_of(job),
@@ -42,7 +48,7 @@ def name_recipe(job: Job, tokenizer_files: list[Path], inputs: Inputs) -> str:
             (path.name, hashlib.sha256(path.read_bytes()).hexdigest())
             for path in (*code, *sorted(tokenizer_files))
         ],
-        [(s.setting, s.given, s.weight, s.files, _version(s)) for s in everything(inputs)],
+        [(s.setting, s.given, s.weight, s.files, versions[s.channel]) for s in everything(inputs)],
     ]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 

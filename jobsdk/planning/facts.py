@@ -113,9 +113,14 @@ class Facts:
         return replace(self, job=self.job.replace(max_length=max_length)) if self.census else self
 
     @cached_property
+    def versions(self) -> dict[str, str]:
+        """It reads all local data."""
+        return recipe.versions_of(self.inputs)
+
+    @cached_property
     def recipe(self) -> str:
-        """Of facts `at_length`. It reads all local data."""
-        return recipe.name_recipe(self.job, self.model.tokenizer_files, self.inputs)
+        """Of facts `at_length`."""
+        return recipe.name_recipe(self.job, self.model.tokenizer_files, self.inputs, self.versions)
 
     def data_warnings(self, max_length: int) -> list[str]:
         if not self.census:

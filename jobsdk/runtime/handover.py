@@ -30,7 +30,8 @@ def prepare_and_hand_over(layout: Layout) -> None:
     job, hosts, words = read_job(layout), Hosts.of(layout), layout.channel(TOKENIZER)
     tokens.load(job.region)
     inputs = find_inputs(job, layout)
-    name = recipe.name_recipe(job, [path for path in words.rglob("*") if path.is_file()], inputs)
+    tokenizer_files = [path for path in words.rglob("*") if path.is_file()]
+    name = recipe.name_recipe(job, tokenizer_files, inputs, recipe.versions_of(inputs))
     folder = Folder(os.environ[PREPARE_TO], job.region, s3.encryption(job.kms_key_id))
     if not folder.location.endswith(f"/{name}/"):
         raise InputError("The data changed after the job was submitted. Submit it again.")

@@ -1,4 +1,4 @@
-"""The example's trainer on a small disk, without the guard and with it."""
+"""The example's trainer on a small disk, without the guard and with it, and then a job."""
 
 import json
 import runpy
@@ -8,7 +8,9 @@ from pathlib import Path
 
 from transformers import TrainerCallback
 
+import jobsdk
 from jobsdk import DiskGuard
+from jobsdk.jobfile import from_words
 
 make_trainer = runpy.run_path(sys.argv[1])["make_trainer"]
 Path("disk/hub-cache").mkdir()
@@ -52,4 +54,9 @@ attempts = [
     attempt(OtherProgram(4), DiskGuard(), **latest),
     attempt(OtherProgram(2), DiskGuard(), **small),
 ]
-print(json.dumps(attempts))
+task = {"model": "xlmr", "data": "tagged.conll", "eval_share": 0.2, "output": "disk/job"}
+plan = jobsdk.plan(**task)
+advice = plan.changes[0].split(" and ")
+run = jobsdk.launch(from_words(advice, **task))
+job = {"problem": plan.problems[0], "state": run.wait().state, "last": run.metrics()[-1]}
+print(json.dumps([*attempts, job]))

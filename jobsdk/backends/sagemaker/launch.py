@@ -92,7 +92,7 @@ class Launch:
         return f"s3://{self._account.default_bucket}/jobsdk/runs/"
 
     def _stage_cpu_job(self) -> dict[str, Channel]:
-        model, staging = self._facts.model, self.staging
+        model, staging, versions = self._facts.model, self.staging, self._facts.versions
         orders = {
             "job.json": job_file(self.job),
             handover.NEXT_REQUEST: json.dumps(self.request).encode(),
@@ -106,7 +106,7 @@ class Launch:
         return {
             "job": Channel(staging.add(orders)),
             handover.TOKENIZER: Channel(staging.add(tokenizer)),
-            **{source.channel: staging.add_source(source.channel, source) for source in local},
+            **{s.channel: staging.add_source(s.channel, s, versions[s.channel]) for s in local},
         }
 
     def upload(self) -> None:

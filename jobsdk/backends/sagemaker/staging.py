@@ -30,18 +30,19 @@ class Staging:
     uploads: dict[str, Mapping[str, Path | bytes]] = field(default_factory=dict)
     """Files by the folder that they go to, which is named after their content."""
 
-    def add(self, files: Mapping[str, Path | bytes]) -> str:
-        digest = hashlib.sha256()
+    def add(self, files: Mapping[str, Path | bytes], version: str = "") -> str:
+        """`version` stands for their content, if that has been read already."""
+        digest = hashlib.sha256(version.encode())
         for name, content in files.items():
-            digest.update(name.encode() + b"\0" + _hash(content))
+            digest.update(name.encode() + b"\0" + (b"" if version else _hash(content)))
         folder = f"{self.prefix}{digest.hexdigest()[:32]}/"
         self.uploads[folder] = files
         return folder
 
-    def add_source(self, name: str, source: Source) -> Channel:
+    def add_source(self, name: str, source: Source, version: str = "") -> Channel:
         mode: Literal["File", "FastFile"] = "FastFile" if is_streamed(name, source.size) else "File"
         if not on_s3(source.folder):
-            folder = self.add({f: Path(source.folder, f) for f in source.files})
+            folder = self.add({f: Path(source.folder, f) for f in source.files}, version)
             return Channel(folder, mode=mode, size=source.size * (mode == "File"))
         if mode == "FastFile":  # it mounts folders only, and the job opens just its own files
             return Channel(source.folder, mode=mode)
