@@ -1,12 +1,14 @@
 """The plan's training memory against torch's own count of the tensors.
 
     python benchmarks/memory.py fake
+    python benchmarks/memory.py tight
     python benchmarks/memory.py real
     python benchmarks/memory.py merge
     python benchmarks/memory.py ranks
     python benchmarks/memory.py published POINTS.csv
 
 fake       Full-size models on fake tensors, through MemTracker, with the plan's figure for a GPU.
+tight      The least that QLoRA takes, beside TRL's way with one row, measured as in fake.
 real       Small models through jobsdk's own trainer, on the GPU if there is one.
 merge      The RAM of a merge, for Mistral-7B's layers of zeros: 4 of them, and all 32.
 ranks      The private RAM of all ranks together once FSDP has loaded a model, for 2 and 4 ranks.
@@ -27,6 +29,7 @@ import tempfile
 import time
 import warnings
 from contextlib import ExitStack
+from copy import deepcopy
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
@@ -51,29 +54,30 @@ from jobsdk.planning.amounts import Amount  # noqa: E402
 from jobsdk.planning.headers import read_shapes  # noqa: E402
 from jobsdk.planning.machine import Gpu, Machine  # noqa: E402
 from jobsdk.planning.model import find_model  # noqa: E402
-from jobsdk.planning.recipe import Recipe, Setup  # noqa: E402
+from jobsdk.planning.recipe import Recipe, Setup, loss_tile_rows  # noqa: E402
 from jobsdk.runtime.hosts import Hosts  # noqa: E402
 from jobsdk.runtime.layout import Layout  # noqa: E402
-from jobsdk.training import hardware  # noqa: E402
-from jobsdk.training.loading import add_adapters, load_model  # noqa: E402
+from jobsdk.training import adapters, attention, hardware, loss  # noqa: E402
+from jobsdk.training.loading import _quantisable_falcon, add_adapters, load_model  # noqa: E402
 from jobsdk.training.merge import merge_into  # noqa: E402
 from jobsdk.training.sharding import shard  # noqa: E402
 from jobsdk.training.train import build_trainer  # noqa: E402
 
 FITTED = {"mistral-7b", "falcon-7b", "falcon-40b", "mixtral-8x7b", "gemma-2-2b", "qwen3-4b"}
 FITTED |= {"smollm2-135m", "gpt2"}
-PLAIN = {"trainer_args": {"activation_checkpointing": False}}
+PLAIN = {"recomputed": 0}
 # Model, method, length, micro-batch, and further settings.
 FAKE = [
     ("falcon-40b", "qlora", 4096, 1, {"lora_r": 4}),
     ("falcon-7b", "lora", 512, 8, {}),
     ("falcon-7b", "full", 2048, 1, {}),
     ("mistral-7b", "qlora", 2048, 4, {}),
+    ("mistral-7b", "qlora", 2048, 2, {"recomputed": 0.25, "dequantised": True}),
     ("mistral-7b", "qlora", 8192, 1, {"lora_r": 64}),
     ("mistral-7b", "lora", 1024, 1, PLAIN),
     ("mistral-7b", "full", 4096, 2, {}),
     ("mixtral-8x7b", "qlora", 2048, 1, {}),
-    ("llama-3-8b", "qlora", 512, 1, {}),
+    ("llama-3-8b", "qlora", 512, 1, {"parked": True}),
     ("llama-3-8b", "lora", 8192, 2, {"lora_dropout": 0.05}),
     ("llama-3-70b", "qlora", 8192, 1, {}),
     ("llama-2-7b", "qlora", 4096, 1, PLAIN),
@@ -90,7 +94,7 @@ WIDE = NARROW | {"num_hidden_layers": 8, "hidden_size": 1024, "intermediate_size
 TWO = {"processes": 2}
 # Model, its changed sizes, method, length, and further settings.
 REAL = [
-    ("smollm2-135m", {}, "qlora", 512, {}),
+    ("smollm2-135m", {}, "qlora", 512, PLAIN | {"dequantised": True}),
     ("smollm2-135m", {}, "full", 512, {"batch_size": 1}),
     ("gpt2", {}, "lora", 1024, {}),
     ("falcon-40b", SMALL, "qlora", 2048, {}),
@@ -113,13 +117,21 @@ def tensor_bytes(recipe):
     return ledger.total(memory.tensors(recipe), "train")
 
 
-def measure_fake(config, job, length, rows):
+def _as_on_a_gpu(query, key, value, *_):
+    """One fused kernel, whatever the length."""
+    heads = (part[None] for part in (query, key, value))
+    return torch.nn.functional.scaled_dot_product_attention(
+        *heads, is_causal=True, enable_gqa=True
+    )[0]
+
+
+def measure_fake(config, job, length, setup, as_trl=False):
     """The peak of a micro-batch that meets earlier gradients and the optimiser's state."""
     half = job.trainer_args.get("bf16", True)
     dtype = torch.bfloat16 if half else torch.float32
     bnb.functional.quantize_4bit(torch.ones(64, 64), compress_statistics=True)  # fills its tables
     config.attn_pdrop = 0.0  # CUDA's attention kernels take dropout, and the CPU's does not
-    with torch.device("meta"):
+    with torch.device("meta"), _quantisable_falcon():
         loaded = torch.float32 if job.method == "full" else dtype
         model = AutoModelForCausalLM.from_config(config, dtype=loaded)
     with ExitStack() as stack:
@@ -135,21 +147,49 @@ def measure_fake(config, job, length, rows):
         _make_fake(model)
         scales = _quantise(model, dtype) if job.method == "qlora" else []
         add_fused_lm_head(model, outputs=("log_probs", "entropy", "is_top1"))
-        if job.trainer_args.get("activation_checkpointing", True):
-            model.activation_checkpointing_enable()
+        if setup.recomputed:
+            model.activation_checkpointing_enable(every_n_layers=round(1 / setup.recomputed))
+        ids = torch.zeros(1, setup.micro_batch * length, dtype=torch.long)
+        batch = {"input_ids": ids, "labels": ids, "position_ids": ids, "fused_lm_head": True}
+        if attention.suits(model) and not as_trl:
+            attention.use_in(model)
+            stack.enter_context(patch.object(attention, "_alone", _as_on_a_gpu))
+            stack.enter_context(patch.object(attention, "has_one_kernel", lambda *_: False))
+            batch["document_lengths"] = (length,) * setup.micro_batch
+            batch["document_starts"] = torch.zeros(setup.micro_batch + 1)
+        else:
+            batch |= dict.fromkeys(("input_ids", "labels", "position_ids"), ids.view(-1, length))
+        is_mixture = hasattr(config, "output_router_logits")
+        if has_own_loss := loss.suits(model) and not (as_trl or is_mixture):
+            loss.add_to(model, dtype)
+            rows = loss_tile_rows(config.vocab_size, large=not setup.parked)
+            stack.enter_context(patch.object(loss, "loss_tile_rows", lambda *_, **__: rows))
+            del batch["fused_lm_head"]
+            batch |= {"trained": ids[0], "targets": ids[0]}
         model = (model if job.method == "full" else add_adapters(model, job)).train()
+        if not as_trl:
+            adapters.fuse(model, dtype)
+        for name, p in list(model.named_parameters()) if as_trl else ():
+            if p.requires_grad:  # TRL has the adapters of a quantised model in bf16
+                owner = model.get_submodule(name.removesuffix(".weight"))
+                owner.weight = torch.nn.Parameter(p.to(dtype))
+        adapters.keep_dequantised(model, keep=setup.dequantised)
+        scales += [
+            m.dequantised for m in model.modules() if hasattr(m, "dequantised")
+        ] * setup.dequantised
         trained = [p for p in model.parameters() if p.requires_grad]
         for parameter in trained:
             parameter.grad = torch.empty_like(parameter)
-        moments = [torch.empty_like(parameter) for parameter in 2 * trained]
-        ids = torch.zeros(rows, length, dtype=torch.long)
+        moments = [torch.empty_like(parameter) for parameter in 2 * trained * (not setup.parked)]
         tracker = MemTracker()
         tracker.track_external(*model.parameters(), *(p.grad for p in trained), *moments, *scales)
         with patch.object(tracker, "_mod_tracker"), tracker:  # only the total is wanted
             with torch.autocast("cpu", enabled=half):
-                batch = {"input_ids": ids, "labels": ids, "position_ids": ids}
-                loss = model(**batch, fused_lm_head=True).log_probs.sum()
-            loss.backward()
+                found = model(**batch)
+                total = found["loss"] if has_own_loss else found.log_probs.sum()
+            total.backward()
+            del found
+            moments += [torch.empty_like(p) for p in 2 * trained * setup.parked]  # the update
         return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
 
 
@@ -174,18 +214,27 @@ def _quantise(model, dtype):
             )
             new.weight, new.bias = torch.nn.Parameter(packed, requires_grad=False), old.bias
             vars(new.weight).update(quant_state=state, compress_statistics=True, quant_type="nf4")
-            new.support_avx512bf16_for_cpu = False
+            new.support_avx512bf16_for_cpu, new.quant_state = False, state
             model.set_submodule(name, new)
             scales += [state.absmax, state.state2.absmax]
     model.is_loaded_in_4bit = True
     return scales
 
 
+def _setup(settings, **more):
+    """With the job's own settings apart."""
+    own = {
+        name: settings[name] for name in ("recomputed", "dequantised", "parked") if name in settings
+    }
+    return Setup(**own, **more), {k: v for k, v in settings.items() if k not in own}
+
+
 def compare_fake(folder, name, method, length, rows, settings, **changes):
     """Predicted and measured bytes."""
+    setup, settings = _setup(settings, micro_batch=rows)
     job = jobsdk.Job(model=folder, data="unread", method=method, batch_size=2 * rows, **settings)
-    recipe = predict(hollow.save(name, folder, **changes), job, length, Setup(micro_batch=rows))
-    return tensor_bytes(recipe), measure_fake(hollow.config_of(name, **changes), job, length, rows)
+    recipe = predict(hollow.save(name, folder, **changes), job, length, setup)
+    return tensor_bytes(recipe), measure_fake(hollow.config_of(name, **changes), job, length, setup)
 
 
 def fake():
@@ -193,6 +242,20 @@ def fake():
         with tempfile.TemporaryDirectory() as folder:
             figures = compare_fake(Path(folder), name, method, length, rows, settings)
         _print(name, f"{method} {rows} x {length} {settings or ''}", *figures)
+
+
+def tight():
+    for name in ("mistral-7b", "llama-3-8b", "falcon-40b"):
+        for length in (512, 2048, 8192):
+            job, config = jobsdk.Job(model=name, data="unread"), hollow.config_of(name)
+            ours, trl = (
+                measure_fake(deepcopy(config), job, length, Setup(parked=not way), way)
+                for way in (0, 1)
+            )
+            print(
+                f"{name:12}{length:5}  jobsdk {ours / 1e9:.2f} GB, TRL {trl / 1e9:.2f} GB",
+                flush=True,
+            )
 
 
 def real():
@@ -219,6 +282,11 @@ def real():
 def one(folder, settings):
     """One rank of a real run: two steps, so that the second has the optimiser's state."""
     folder, settings = Path(folder), json.loads(settings)
+    ranks = {
+        "placement": settings.get("placement", "single"),
+        "processes": settings.get("processes", 1),
+    }
+    setup, settings = _setup(settings, **ranks)
     arguments = {"save_strategy": "no"} | settings.pop("trainer_args", {})
     inputs = {"model": folder / "model", "data": folder / "data", "packing": True, "max_steps": 2}
     job = jobsdk.Job(**inputs, **settings, trainer_args=arguments)
@@ -226,7 +294,6 @@ def one(folder, settings):
     layout.output_data.mkdir(parents=True, exist_ok=True)
     layout = replace(layout, store=str(folder / f"store-{layout.name}"))
     jobsdk.prepare(job, output=layout.store)
-    setup = Setup(job.placement or "single", job.processes or 1)
     trainer = build_trainer(job, layout, folder / "model", setup).trainer
     if on_gpu := bool(hardware.count_gpus()):
         torch.cuda.reset_peak_memory_stats()
@@ -235,7 +302,8 @@ def one(folder, settings):
     else:
         own = [getattr(p, "_local_tensor", p) for p in trainer.model.parameters()]
         states = filter(None, (getattr(m, "quant_state", None) for m in trainer.model.modules()))
-        held = [*own, *(state.absmax for state in states)]
+        copies = (getattr(m, "dequantised", None) for m in trainer.model.modules())
+        held = [*own, *(state.absmax for state in states), *(c for c in copies if c is not None)]
         peak = (_tracked if setup.processes > 1 else _profiled)(trainer, held)
     recipe = predict(job.model, job, job.max_length, setup, on_gpu=on_gpu, bf16=hardware.has_bf16())
     if trainer.is_world_process_zero():
@@ -308,7 +376,7 @@ def published(path):
         name, method = name.replace("llama-7b", "llama-2-7b"), point["method"].split()[0]
         length, rows, gpus = (int(point[key]) for key in ("seq_len", "micro_batch", "n_gpus"))
         rank = re.match(r"r(\d+)", point["lora"])
-        arguments = {"activation_checkpointing": point["checkpointing"].startswith("yes")}
+        recomputed = point["checkpointing"].startswith("yes")
         settings = {"lora_r": int(rank[1])} if rank else {}
         placement = "single" if gpus == 1 else "fsdp" if "fsdp" in point["parallel"] else "ddp"
         with tempfile.TemporaryDirectory() as folder:
@@ -317,10 +385,9 @@ def published(path):
                 data="unread",
                 method=method,
                 batch_size=rows * gpus,
-                trainer_args=arguments,
                 **settings,
             )
-            recipe = predict(folder, job, length, Setup(placement, gpus, rows))
+            recipe = predict(folder, job, length, Setup(placement, gpus, rows, (), recomputed))
         tokens = 1000 * length
         card = Machine("", (Gpu(point["gpu"], 0, True),) * gpus, 0, True, 0)
         step = timing.step_seconds(
@@ -342,5 +409,5 @@ def _print(name, setting, predicted, measured):
 
 
 if __name__ == "__main__":
-    modes = (fake, real, one, merge, ranks, published)
+    modes = (fake, tight, real, one, merge, ranks, published)
     {mode.__name__: mode for mode in modes}[sys.argv[1]](*sys.argv[2:])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rich.filesize import decimal
 
 from jobsdk.display import HTML_BLOCK, dollars, duration, html_table, table
+from jobsdk.keys import OWN_SHAPE_TASKS
 from jobsdk.planning.disk import HEADROOM
 from jobsdk.planning.forecast import Forecast
 from jobsdk.planning.instances import PRICES_DATED
@@ -60,6 +61,9 @@ def as_dict(plan: "Plan") -> dict[str, Any]:
         "placement": setup.placement,
         "processes": setup.processes,
         "micro_batch": setup.micro_batch,
+        "recomputed": round(setup.recomputed, 3),
+        "dequantised": setup.dequantised,
+        "compiled": setup.compiled,
         "accumulation": found.fit.recipe.accumulation,
         "max_length": found.max_length,
         "packing": found.fit.packed,
@@ -140,6 +144,7 @@ def _tables(plan: "Plan") -> tuple[Rows, Rows, Rows, Rows, Rows]:
 def _summary(plan: "Plan") -> Rows:
     found, job, offer, shapes = plan._forecast, plan.job, plan._offer, plan._facts.shapes
     method = f"script {job.script}" if job.script else job.method + ", merged" * job.merge
+    method += f", {job.task}" * (job.task in OWN_SHAPE_TASKS)
     model = f"{job.model}: {_count(shapes.parameters)} parameters" if job.model else "not known"
     rows: Rows = [("model", f"{model}, {method}")]
     sources = ", ".join([*job.sources("data"), *job.channels.values()]) or "none"
@@ -155,6 +160,7 @@ def _summary(plan: "Plan") -> Rows:
             f"{about * (found.schedule.steps != job.max_steps)}{found.schedule.steps:,} of "
             f"{job.batch_size} {'packed ' * found.fit.packed}rows of up to {found.max_length:,} "
             f"tokens; micro-batch {recipe.setup.micro_batch}, accumulation {recipe.accumulation}"
+            f", {recipe.setup.recomputed:.0%} recomputed"
         )
         rows += [("data", f"{sources}: {counts}"), machine, ("steps", steps)]
     if offer and (first := offer.cpu_job):

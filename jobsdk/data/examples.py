@@ -91,7 +91,7 @@ class EncodedPair(Encoded):
         return self._halves() * (self.needed_length <= max_length)
 
     def _halves(self) -> list[Encoded]:
-        (start, middle), _ = self.answers or ()
+        start, middle = (self.answers or [])[0]
         return [Encoded(ids, [(start, len(ids))]) for ids in np.split(self.ids, [middle])]
 
 

@@ -135,5 +135,5 @@ class ShardReader:
 
 def flat_sizes(entries: NDArray[Any], token_type: TokenType) -> NDArray[Any]:
     rows, documents, tokens = (entries[name] for name in ("rows", "documents", "tokens"))
-    sizes: NDArray[Any] = 4 * (rows + documents + 2) + np.dtype(token_type).itemsize * tokens
-    return sizes + (tokens + 7) // 8
+    ids = np.dtype(token_type).itemsize * tokens
+    return np.asarray(4 * (rows + documents + 2) + ids + (tokens + 7) // 8)

@@ -22,6 +22,7 @@ _CUDA_BYTES = 1.0e9  # its context, and cuBLAS's and cuDNN's work space
 _NCCL_BYTES = 0.7e9
 _SLACK = 0.15  # of the working memory: blocks that the allocator holds and cannot hand out
 _LEADER_BYTES = 0.35e9
+_WORD_BYTES = 2000  # for each in a tokenizer that has been loaded and saved
 _PREPARE_BYTES = 0.35e9
 _WORKER_BYTES = {False: 0.45e9, True: 3e9}  # without and with CUDA's libraries
 
@@ -50,17 +51,20 @@ def ram(recipe: Recipe, data_tokens: int, preparers: int) -> list[Part]:
     # The job's own process prepares small data, and Python keeps what it has taken for that.
     preparing = _PREPARE_BYTES * min(1, data_tokens / 5e5)
     in_workers = preparers * WORKER_BYTES * (data_tokens > 2**21)
+    words = _WORD_BYTES * shapes.vocabulary
     parts = [
-        Part("the job's process", int(_LEADER_BYTES)),
+        Part("the job's process", int(_LEADER_BYTES + words)),
         Part("preparing", int(preparing), phases=between("prepare")),
         Part("processes that prepare", in_workers, phases=("prepare",)),
-        Part("workers", int(processes * worker), phases=_LOADED),
+        Part("workers", int(processes * (worker + words)), phases=_LOADED),
     ]
     if recipe.on_gpu:
         # transformers reads four tensors at a time, and fuses a layer's experts in RAM.
         tables = shapes.vocabulary * shapes.hidden * (1 if shapes.tied else 2)
         largest = tables + 3 * shapes.largest_matrix + 2 * shapes.routed / shapes.layers
         in_flight = largest * max(4 if recipe.full else recipe.width, shapes.bytes_each)
+        parked = processes * optimiser_bytes(job) * recipe.trained * recipe.setup.parked
+        parts.append(Part("optimiser", parked, phases=_TRAINING))
         parts.append(Part("tensors in flight", int(processes * in_flight), phases=("load",)))
     else:
         parts += [Part(p.what, processes * p.size, phases=p.phases) for p in tensors(recipe)]
@@ -135,7 +139,8 @@ def _tensors(recipe: Recipe, layers: int, *, first: bool) -> list[Part]:
     elif sharded:
         loading += 4 * max(outside * recipe.full, (linear + routed) / layers)
     parts.append(Part("loading", int(loading), phases=("load",)))
-    parts.append(Part("optimiser", int(optimiser_bytes(job) * trained), phases=_TRAINING))
+    if not recipe.setup.parked:
+        parts.append(Part("optimiser", int(optimiser_bytes(job) * trained), phases=_TRAINING))
     if recipe.setup.placement == "ddp":
         parts.append(Part("DDP's buckets", int(4 * trained), phases=_TRAINING))
 
@@ -208,6 +213,8 @@ class _Step:
         if self._sharded and recipe.full:  # their gradients, and the fp32 copy that is sent
             outside = (recipe.width + 4 + 4 / recipe.ranks) * shapes.outside_layers
             moments.append(gradients | {"the embeddings' gradients": outside})
+        if recipe.setup.parked:
+            moments.append(gradients | {"optimiser": optimiser_bytes(recipe.job) * self._trained})
         if "fused" not in str(recipe.job.trainer_args.get("optim", "fused")):
             moments.append(gradients | {"the update": 4 * self._trained})
         return [moment | {"gathered layers": self._gathered()} for moment in moments]
@@ -248,7 +255,7 @@ class _Step:
         """Bytes a token for the mask or, without a fused kernel, for every head's scores."""
         recipe, shapes = self._recipe, self._shapes
         if recipe.by_document and not (recipe.on_gpu or shapes.attention_dropout):
-            return shapes.heads * min(recipe.length, SCORED_LENGTH) * (4 + recipe.width % 4)
+            return shapes.heads * min(recipe.length, SCORED_LENGTH) * (recipe.width if kept else 8)
         if shapes.fused_attention and (recipe.on_gpu or not shapes.attention_dropout):
             return recipe.length * recipe.width * (kept and not recipe.by_document)
         each = 4 + 2 * recipe.width if kept else 8
@@ -259,7 +266,8 @@ class _Step:
         if recipe.job.classifies:
             return tokens * shapes.hidden * 3 * self._stream
         if recipe.own_loss:
-            rows = loss_tile_rows(shapes.vocabulary, large=recipe.on_gpu or recipe.full)
+            large = recipe.full or (recipe.on_gpu and not recipe.setup.parked)
+            rows = loss_tile_rows(shapes.vocabulary, large=large)
             # A trained output layer is cast, and has each tile's gradient and their sum.
             head = shapes.hidden * (2 * width + 4 * (not recipe.on_gpu)) * recipe.full
             tile = shapes.vocabulary * (min(tokens, rows) * (width + 8) + head)

@@ -12,7 +12,7 @@ from jobsdk.planning import memory
 from jobsdk.planning.amounts import Amount
 from jobsdk.planning.ledger import Part, peak
 from jobsdk.planning.machine import Machine
-from jobsdk.planning.recipe import Placement, Recipe, Setup, asked_recomputation, count
+from jobsdk.planning.recipe import Placement, Recipe, Setup, asked_recomputation, count, may_park
 from jobsdk.planning.schedule import count_rows, count_steps, count_workers, divisors, worth_packing
 from jobsdk.planning.shapes import Shapes
 from jobsdk.planning.timing import Range, step_seconds
@@ -21,7 +21,8 @@ from jobsdk.planning.timing import Range, step_seconds
 _ENOUGH_TOKENS = {True: 8192, False: 1024}  # on a GPU, and on a CPU
 _GPU_PADDING = 128
 _NEARLY = 1.05
-_REPAYS_COMPILING = {True: 5e16, False: 1e14}  # tokens times weights: about half an hour
+# Tokens times weights: half an hour on an L40S. On a CPU, compiling gains nothing measurable.
+_REPAYS_COMPILING = 5e16
 # Memory is spent on speed only up to this share of what is free. Running out of RAM is fatal.
 _FOR_SPEED = {True: 0.92, False: 0.5}
 
@@ -76,11 +77,14 @@ def fit(job: Job, shapes: Shapes, data: Amount, max_length: int, machine: Machin
             setup = replace(setup, dequantised=is_roomy(replace(setup, dequantised=True)))
         work = count_steps(job, rows) * job.batch_size * data.tokens / rows * shapes.linear
         may = "torch_compile" not in job.trainer_args and setup.placement in ("single", "ddp")
-        return attempt(replace(setup, compiled=may and work >= _REPAYS_COMPILING[on_gpu]))
+        return attempt(replace(setup, compiled=on_gpu and may and work >= _REPAYS_COMPILING))
 
     if problem := _contradiction(job, machine):
         return replace(attempt(Setup()), problems=[problem])
     attempts = list(map(attempt, _setups(job, machine, math.ceil(data.tokens / rows) or 1)))
+    if on_gpu and all(each.problems for each in attempts):
+        least = (each.recipe.setup for each in attempts if each.recipe.setup.micro_batch == 1)
+        attempts += [attempt(replace(s, parked=True)) for s in least if may_park(job, s)]
     fitting = [each for each in attempts if not each.problems]
     if not fitting:
         return min(attempts, key=lambda f: (len(f.problems), peak(f.gpu).size, peak(f.ram).size))

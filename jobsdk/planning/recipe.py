@@ -9,7 +9,7 @@ from jobsdk.planning.schedule import documents_per_row
 from jobsdk.planning.shapes import Shapes
 
 Placement = Literal["single", "ddp", "fsdp", "spread"]
-SCORED_LENGTH = 384
+SCORED_LENGTH = 768
 """On a CPU, a document up to so long keeps its attention scores, which is quicker."""
 
 
@@ -29,6 +29,8 @@ class Setup:
     dequantised: bool = False
     """Whether 4-bit weights are also kept in the products' type."""
     compiled: bool = False
+    parked: bool = False
+    """The last resort on a GPU: the optimiser's state waits in RAM, and loss tiles are small."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,10 @@ def asked_recomputation(job: Job) -> bool | None:
     if not any(name.removesuffix("_kwargs") in names for name in job.trainer_args):
         return None
     return all(flag(job, name, default=True) for name in names)
+
+
+def may_park(job: Job, setup: Setup) -> bool:
+    return job.method != "full" and setup.placement != "fsdp" and "optim" not in job.trainer_args
 
 
 def keeps_best(job: Job) -> bool:

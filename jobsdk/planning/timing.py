@@ -51,6 +51,7 @@ _DOUBT = Range(0.7, 1.8)
 _DOUBT_UNKNOWN_DEVICE = Range(0.4, 3)
 _ISSUE_SECONDS = 15e-6  # for one operation
 _BETWEEN_HOSTS = 2e9
+_WITH_HOST = 4e9
 _CPU_BYTES_PER_SECOND = 2e10
 
 
@@ -73,6 +74,7 @@ def step_seconds(recipe: Recipe, machine: Machine, data: Amount, rows: int) -> R
     seconds = recipe.accumulation * _micro_batch(recipe, device, data, rows, passes)
     shards = recipe.ranks if recipe.setup.placement == "fsdp" and recipe.full else 1
     seconds += 36 * recipe.trained / shards / device.bandwidth  # clipping, and the update
+    seconds += recipe.setup.parked * 16 * recipe.trained / _WITH_HOST
     link = min(device.link, _BETWEEN_HOSTS) if machine.hosts > 1 else device.link
     others = 1 - 1 / recipe.ranks
     if recipe.setup.placement == "fsdp":
@@ -94,23 +96,26 @@ def evaluation_seconds(recipe: Recipe, machine: Machine, data: Amount, rows: int
 def _micro_batch(recipe: Recipe, device: _Device, data: Amount, rows: int, passes: float) -> float:
     """A pass is one product with every matrix: forward, again, and for each kind of gradient."""
     shapes, micro_batch = recipe.shapes, recipe.setup.micro_batch
-    # Rows are padded to the longest beside them, and each process waits for the slowest.
-    together = micro_batch * recipe.ranks
-    length = min(recipe.length, data.tokens / rows * (1 + 0.3 * math.log(together)))
-    tokens = micro_batch * length
+    # Under a mask, rows are padded to the longest beside them, and processes wait for the slowest.
+    padding = 1 if recipe.by_document else 1 + 0.3 * math.log(micro_batch * recipe.ranks)
+    length = min(recipe.length, data.tokens / rows / (recipe.sequences / micro_batch) * padding)
+    tokens, job = recipe.sequences * length, recipe.job
+    passes += job.task == "dpo"  # the reference's
     active = shapes.linear + shapes.routed * shapes.active_experts / shapes.experts
-    scored = data.trained_tokens / max(1, data.tokens) if recipe.on_gpu else 1
-    table = shapes.vocabulary * shapes.hidden * scored * (3 + recipe.full if passes > 1 else 1)
+    scored = data.trained_tokens / max(1, data.tokens) if recipe.on_gpu or recipe.own_loss else 1
+    logits = shapes.vocabulary * scored * (not job.classifies)
+    table = logits * shapes.hidden * min(passes, 2 + recipe.full + (not recipe.own_loss))
     # Under a mask attention does the whole square, at about half the rate of a plain product.
-    attention = 4 * length * shapes.attention_width * shapes.layers * (1.5 * passes - 0.5)
+    seen = 0.7 * min(length, data.tokens / max(1, data.documents)) if recipe.by_document else length
+    attention = 4 * seen * shapes.attention_width * shapes.layers * (1.5 * passes - 0.5)
     flops = 2 * tokens * (active * passes + table + attention)
-    # Counted on fake tensors: a layer's other operations move this many times what it keeps.
-    moved = tokens * shapes.layers * kept_per_token(recipe) * passes * (3.5 if recipe.full else 9)
-    copied = {"qlora": 4.5, "lora": 2, "full": 8}[recipe.job.method] * shapes.linear
+    # A layer's other operations move this many times what it keeps.
+    moved = tokens * shapes.layers * kept_per_token(recipe) * passes * 3.5
+    moved += tokens * logits * (40 if recipe.own_loss else 6 if recipe.on_gpu else 200)
+    as_16_bits = recipe.setup.dequantised or job.method == "lora"
+    copied = shapes.linear * (8 if recipe.full else 2 if as_16_bits else 4.5)
     moved += passes * (copied + 3 * recipe.width * shapes.routed)
-    if not recipe.on_gpu:
-        moved += tokens * shapes.vocabulary * 100 * min(passes, 2)  # the loss, without its kernels
-    issuing = passes * shapes.adapted_matrices * (7 if recipe.full else 17) * _ISSUE_SECONDS
+    issuing = passes * shapes.adapted_matrices * (7 if recipe.full else 12) * _ISSUE_SECONDS
     return max(issuing, flops / device.flops + moved / device.bandwidth)
 
 

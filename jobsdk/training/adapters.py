@@ -28,7 +28,6 @@ def keep_dequantised(model: torch.nn.Module, *, keep: bool) -> None:
     """The 4-bit values in the products' type, made once and not twice for every micro-batch."""
     for module in model.modules():
         if isinstance(module, Linear4bit):
-            module.dequantised = None
             module.dequantised = _dequantised(module, module.weight) if keep else None
 
 

@@ -94,10 +94,8 @@ def _alone(query: Any, key: Any, value: Any, scale: Any, window: Any, dropout: f
     if is_short or (window and length > window):
         mask = _mask(length, min(window or length, length), query.dtype, query.device)
     if is_short:  # on a CPU, plain products take half the time of the fused kernel's small tiles
-        with torch.autocast("cpu", enabled=False):  # in bf16, large scores are far off
-            grouped = query.float().reshape(len(key), -1, width) * (scale or width**-0.5)
-            scores = (grouped @ key.float().transpose(1, 2)).view(heads, length, length) + mask
-        weights = scores.softmax(2).to(value.dtype).view(len(key), -1, length)
+        grouped = query.reshape(len(key), -1, width)
+        weights = _Weights.apply(grouped, key, mask, scale or width**-0.5)  # type: ignore[no-untyped-call]
         return (weights @ value).view(heads, length, -1)
     return scaled_dot_product_attention(
         *(query[None], key[None], value[None], mask, dropout),
@@ -105,6 +103,27 @@ def _alone(query: Any, key: Any, value: Any, scale: Any, window: Any, dropout: f
         scale=scale,
         enable_gqa=len(key) != heads,
     )[0]
+
+
+class _Weights(torch.autograd.Function):
+    """The scores are in fp32, since in bf16 large ones are far off. Their gradients need not be."""
+
+    @staticmethod
+    def forward(context: Any, query: Any, key: Any, mask: torch.Tensor, scale: float) -> Any:
+        with torch.autocast("cpu", enabled=False):
+            scores = query.float().mul(scale) @ key.float().transpose(1, 2)
+        scores.view(-1, *mask.shape).add_(mask)
+        weights = scores.softmax(2).to(query.dtype)
+        context.save_for_backward(query, key, weights)
+        context.scale = scale
+        return weights
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
+        query, key, weights = context.saved_tensors
+        of_scores = torch._softmax_backward_data(gradients[0], weights, 2, weights.dtype)
+        of_query, of_key = of_scores @ key, of_scores.transpose(1, 2) @ query
+        return of_query.mul_(context.scale), of_key.mul_(context.scale), None, None
 
 
 def _mask(length: int, window: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

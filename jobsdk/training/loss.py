@@ -33,10 +33,12 @@ def add_to(model: PreTrainedModel, dtype: torch.dtype) -> None:
         head = model.get_output_embeddings()
         hidden = hidden.flatten(0, 1).to(head.weight.device, dtype).index_select(0, trained)
         learns = torch.is_grad_enabled()
-        loss, scores = _Loss.apply(hidden, head.weight, head.bias, targets, learns)  # type: ignore[no-untyped-call]
+        large = head.weight.requires_grad or (hidden.is_cuda and not model.small_loss_tiles)
+        rows = loss_tile_rows(len(head.weight), large=large)
+        loss, scores = _Loss.apply(hidden, head.weight, head.bias, targets, learns, rows)  # type: ignore[no-untyped-call]
         return {"loss": loss, "scores": scores}
 
-    model.forward = forward
+    model.forward, model.small_loss_tiles = forward, False
 
 
 class _Loss(torch.autograd.Function):
@@ -48,6 +50,7 @@ class _Loss(torch.autograd.Function):
         bias: torch.Tensor | None,
         targets: torch.Tensor,
         learns: bool,
+        rows: int,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         given: tuple[Any, ...] = (hidden, weight, bias)
         of_hidden, of_weight, of_bias = context.made = [
@@ -56,7 +59,6 @@ class _Loss(torch.autograd.Function):
         ]
         scores = hidden.new_empty(3, len(hidden), dtype=torch.float32)
         weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
-        rows = loss_tile_rows(len(weight), large=hidden.is_cuda or of_weight is not None)
         for tile in (slice(start, start + rows) for start in range(0, len(hidden), rows)):
             logits, wanted = torch.nn.functional.linear(hidden[tile], weight, bias), targets[tile]
             logs = logits.log_softmax(1, dtype=torch.float32)
@@ -78,4 +80,9 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         made, context.made = context.made, None
-        return *(None if each is None else each.mul_(gradients[0]) for each in made), None, None
+        return (
+            *(None if each is None else each.mul_(gradients[0]) for each in made),
+            None,
+            None,
+            None,
+        )

@@ -138,11 +138,12 @@ class _Changes:
 
     def apply(self, name: str, stored: torch.Tensor) -> torch.Tensor:
         """A copy in any case, since tensors of a .bin file may share their memory."""
-        merged = stored.clone(memory_format=torch.contiguous_format)
-        if name in self._layers:
-            merged += self._delta(*self._layers[name])[name].to(merged.dtype)
-            if not merged.isfinite().all():
-                raise JobsdkError(
-                    f"{name} overflows {merged.dtype} when merged. Use the adapter, in adapter/."
-                )
+        own: dict[str, Any] = {"copy": True, "memory_format": torch.contiguous_format}
+        if name not in self._layers:
+            return stored.to(**own)
+        merged: torch.Tensor = self._delta(*self._layers[name])[name].to(stored.dtype, **own)
+        if not torch.stack(merged.add_(stored).aminmax()).isfinite().all():  # in one pass
+            raise JobsdkError(
+                f"{name} overflows {merged.dtype} when merged. Use the adapter, in adapter/."
+            )
         return merged

@@ -11,10 +11,11 @@ from torch.distributed.tensor import DTensor
 
 from jobsdk.errors import InputError
 from jobsdk.job import Job
-from jobsdk.planning.recipe import Setup, asked_recomputation, count, optimiser_bytes
+from jobsdk.planning.recipe import Setup, asked_recomputation, count, may_park, optimiser_bytes
 from jobsdk.planning.schedule import divisors
 from jobsdk.progress import note
 from jobsdk.training import adapters
+from jobsdk.training.parking import Parking
 from jobsdk.training.trainer import StoreTrainer
 
 # Over a long run the allocator's blocks come to fit less well than in the first step.
@@ -42,6 +43,8 @@ def settle(trainer: StoreTrainer, job: Job, planned: Setup, length: int) -> Setu
             f"{planned.micro_batch} rows of {length:,} tokens do not fit in memory, so the "
             f"micro-batch is {setup.micro_batch}. batch_size stays {job.batch_size}."
         )
+    if setup.parked:
+        trainer.add_callback(Parking())
     trainer.set_micro_batch(setup.micro_batch, share // setup.micro_batch)
     return setup
 
@@ -54,6 +57,8 @@ def _ever_less(job: Job, planned: Setup, micro_batches: list[int]) -> Iterator[S
     for more in (0.1, 0.4, 1) if may_recompute else (0,):
         yield (lean := replace(lean, recomputed=min(1, planned.recomputed + more)))
     yield from (replace(lean, micro_batch=rows) for rows in micro_batches[1:])
+    if may_park(job, planned):
+        yield replace(lean, micro_batch=micro_batches[-1], parked=True)
 
 
 def can_run_out(trainer: StoreTrainer) -> bool:
@@ -64,6 +69,7 @@ def can_run_out(trainer: StoreTrainer) -> bool:
 def _fits(trainer: StoreTrainer, job: Job, setup: Setup, length: int) -> bool:
     model = trainer.model
     trainer.recompute(setup.recomputed)
+    trainer.base.small_loss_tiles = setup.parked
     try:
         adapters.keep_dequantised(model, keep=setup.dequantised)
         if not can_run_out(trainer):
@@ -101,7 +107,7 @@ def _ballast(trainer: StoreTrainer, job: Job, setup: Setup) -> list[torch.Tensor
         # Ranks that gather layers from each other must run out at the same point, or some wait.
         surplus = free - trainer.least(free) if setup.placement == "fsdp" else 0
         held.append(torch.empty(int(surplus + _SPARE * total), dtype=torch.uint8, device=device))
-    each = optimiser_bytes(job) + 4 * (setup.placement == "ddp")
+    each = optimiser_bytes(job) * (not setup.parked) + 4 * (setup.placement == "ddp")
     for parameter in trainer.model.parameters():
         if parameter.requires_grad:
             own = parameter.to_local() if isinstance(parameter, DTensor) else parameter

@@ -1,5 +1,6 @@
 """One rank of training, from the store to a saved model."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -92,6 +93,9 @@ def build_trainer(job: Job, layout: Layout, folder: Path, setup: Setup) -> Train
         timeout = timedelta(seconds=count(job, "ddp_timeout") or _TIMEOUT_SECONDS)
         PartialState(cpu=device.type == "cpu", timeout=timeout)  # it starts the process group
         shard(model, job, dtype, device)
+    adapters.fuse(model, dtype)
+    with suppress(torch.OutOfMemoryError):  # then the try of the worst batch goes without
+        adapters.keep_dequantised(model, keep=setup.dequantised)
     tokenizer = load_tokenizer(folder, job)
     is_language = job.task not in OWN_SHAPE_TASKS
     apart = is_language and keeps_documents_apart(model)
@@ -106,11 +110,9 @@ def build_trainer(job: Job, layout: Layout, folder: Path, setup: Setup) -> Train
     kind: Any = resolve_name(_TRAINERS.get(job.task, "jobsdk.training.sft:LanguageTrainer"))
     kind = type(kind.__name__, (ShardedTrainer, kind), {}) if sharded else kind
     trainer = kind(job, model, tokenizer, config, rows, held_out)
-    adapters.fuse(model, dtype)
     if is_language:
         trainer.take_shortcuts(dtype, keeps_documents_apart=apart)
     if setup.compiled:
-        adapters.keep_dequantised(model, keep=setup.dequantised)
         compile_parts(model, dtype)
     longest = max(split.longest_document for split in manifest.splits.values())
     full_row = min(manifest.max_length, rows.split.tokens)

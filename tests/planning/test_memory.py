@@ -1,11 +1,13 @@
 """The memory ledger, and the placement that follows from it."""
 
 import json
+from functools import partial
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import hollow
 import jobsdk
 import memory as benchmark
 from jobsdk import Job
@@ -16,6 +18,7 @@ from jobsdk.planning.ledger import peak
 from jobsdk.planning.machine import Gpu, Machine
 from jobsdk.planning.model import find_model
 from jobsdk.planning.placement import fit
+from jobsdk.planning.recipe import Setup
 from shell import cli
 
 
@@ -39,6 +42,26 @@ def test_the_figure_is_never_under_torchs_count_nor_a_fifth_over(tmp_path, name,
         tmp_path, name, method, length, 1, {}, num_hidden_layers=3
     )
     assert counted <= planned <= 1.2 * counted
+
+
+def test_with_the_least_memory_qlora_takes_no_more_than_in_trl():
+    job, config = (
+        Job(model="a/b", data="d"),
+        partial(hollow.config_of, "llama-3-8b", num_hidden_layers=3),
+    )
+    ours = benchmark.measure_fake(config(), job, 512, Setup(parked=True))
+    assert ours <= benchmark.measure_fake(config(), job, 512, Setup(), as_trl=True)
+
+
+def test_spare_memory_goes_to_recomputing_less_and_then_to_dequantising(place):
+    fits = [place("mistral-7b", 1, size, batch_size=1) for size in (7, 7.3, 14, 28, 80)]
+    tight, _, some, none, roomy = setups = [found.recipe.setup for found in fits]
+    assert not any(found.problems for found in fits)
+    assert (tight.recomputed, 0 < some.recomputed < 1, none.recomputed) == (1, True, 0)
+    assert [(s.parked, s.dequantised) for s in setups] == [(1, 0), *[(0, 0)] * 3, (0, 1)]
+    assert roomy.compiled
+    asked = place("mistral-7b", 1, 80, trainer_args={"activation_checkpointing": True}, max_steps=9)
+    assert (asked.recipe.setup.recomputed, asked.recipe.setup.compiled) == (1, False)
 
 
 @given(st.integers(1, 48), st.integers(1, 8), st.sampled_from([128, 512, 4096]))

@@ -136,7 +136,7 @@ def recomputed(trainer):
 def test_what_memory_decides_changes_no_bit_of_the_result(build):
     results = []
     for share, dequantised in ((1, False), (0.5, True), (0, True)):
-        setup = Setup(recomputed=share, dequantised=dequantised)
+        setup = Setup(recomputed=share, dequantised=dequantised, parked=share == 1)
         trainer = build("llama", setup, max_steps=2, lora_dropout=0.1)
         trainer.train()
         assert sum(recomputed(trainer)) == 2 * share
