@@ -115,9 +115,12 @@ def trained_parameters(job: Job, shapes: Shapes) -> int:
 
 
 def optimiser_bytes(job: Job) -> int:
+    return state_bytes(str(job.trainer_args.get("optim", "adamw")).lower())
+
+
+def state_bytes(name: str) -> int:
     """For each trained parameter. What is not known to keep less is taken to keep AdamW's two
     moments in fp32."""
-    name = str(job.trainer_args.get("optim", "adamw")).lower()
     if "8bit" in name:
         return 3
     return {"sgd": 0, "adafactor": 1}.get(name, 12 if "ademamix" in name else 8)

@@ -22,14 +22,6 @@ _SEARCH_SECONDS = 5
 _SHOWN = 4
 
 
-def state_bytes(optimiser: str) -> int:
-    """For each trained parameter. What is not known to keep less is taken to keep AdamW's two
-    moments in fp32."""
-    if "8bit" in optimiser:
-        return 3
-    return {"sgd": 0, "adafactor": 1}.get(optimiser, 12 if "ademamix" in optimiser else 8)
-
-
 def small_files(model: Any, processor: Any) -> int:
     """What a save holds beside its tensors' own bytes. The tokenizer is most of it."""
     backend = getattr(getattr(processor, "tokenizer", processor), "backend_tokenizer", None)

@@ -12,6 +12,7 @@ from transformers import TrainerCallback
 
 from jobsdk.errors import InputError, JobsdkError
 from jobsdk.folders import make_folder, size_of
+from jobsdk.planning.recipe import state_bytes
 from jobsdk.progress import note
 from jobsdk.runtime import space
 
@@ -147,7 +148,7 @@ def _optimiser_bytes(optimiser: Any, args: Any) -> int:
     name = args.optim.value if "8bit" in args.optim.value else kind.__name__.lower()
     size = 0.0
     for group in optimiser.param_groups:
-        each = space.state_bytes(name) + 4 * bool(group.get("momentum") or group.get("amsgrad"))
+        each = state_bytes(name) + 4 * bool(group.get("momentum") or group.get("amsgrad"))
         for weight in group["params"]:
             # torch's own keep their state in the weight's precision.
             scale = weight.element_size() / 4 if kind.__module__.startswith("torch.") else 1
@@ -167,7 +168,7 @@ def _is_best(args: Any, state: Any, metrics: dict[str, float]) -> bool:
 def _checkpoints(folder: Path) -> list[Path]:
     """The oldest first."""
     found = (path for path in folder.glob("checkpoint-*/") if path.name[11:].isdecimal())
-    return sorted(found, key=lambda path: path.stat().st_mtime)
+    return sorted(found, key=lambda path: (path.stat().st_mtime, int(path.name[11:])))
 
 
 def _spare(args: Any, state: Any, folder: Path) -> space.Spare:
