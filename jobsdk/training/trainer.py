@@ -91,6 +91,8 @@ class StoreTrainer(Trainer):
         return super().evaluation_loop(*args, **kwargs)
 
     def _determine_best_metric(self, *args: Any, **kwargs: Any) -> bool:
+        if self.state.best_metric == 0 and self.args.greater_is_better:
+            self.state.best_metric = None  # an F1 is 0 until learning has begun: that is no plateau
         is_best: bool = super()._determine_best_metric(*args, **kwargs)
         if is_best and self.args.load_best_model_at_end:
             self.control.should_save = True

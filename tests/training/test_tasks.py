@@ -91,9 +91,16 @@ def test_a_classifiers_step_is_the_same_in_any_micro_batch(build):
     assert norms[0] == pytest.approx(norms[1], rel=1e-4)
 
 
+def test_patience_waits_for_a_first_score(build):
+    no_entities = [{"tokens": ["the", "cat"], "ner_tags": ["O", "O"]}]
+    settings = {"epochs": 4, "early_stopping_patience": 1, "batch_size": 8}
+    trainer = build("bert", data=tiny.tagged(8), eval_data=no_entities, **WORDS, **settings)
+    assert trainer.train().global_step == trainer.state.best_global_step == 4
+
+
 def test_patience_ends_training_also_after_a_restart(build):
     settings = {"learning_rate": 0, "epochs": 9, "early_stopping_patience": 2, "batch_size": 8}
-    trainer = build("bert", data=tiny.tagged(16), eval_data=tiny.tagged(4, 1), **WORDS, **settings)
+    trainer = build("bert", data=tiny.tagged(16), eval_data=tiny.tagged(16), **WORDS, **settings)
     trainer.train()
     assert (trainer.state.best_global_step, trainer.state.global_step) == (2, 6)
     kept = {path.name for path in Path(trainer.args.output_dir).glob("checkpoint-*")}
