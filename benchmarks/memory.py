@@ -49,6 +49,7 @@ from trl.trainer.utils import add_fused_lm_head  # noqa: E402
 import hollow  # noqa: E402
 import jobsdk  # noqa: E402
 from jobsdk.folders import size_of  # noqa: E402
+from jobsdk.layout import Layout  # noqa: E402
 from jobsdk.planning import ledger, memory, timing  # noqa: E402
 from jobsdk.planning.amounts import Amount  # noqa: E402
 from jobsdk.planning.headers import read_shapes  # noqa: E402
@@ -56,7 +57,6 @@ from jobsdk.planning.machine import Gpu, Machine  # noqa: E402
 from jobsdk.planning.model import find_model  # noqa: E402
 from jobsdk.planning.recipe import Recipe, Setup, loss_tile_rows  # noqa: E402
 from jobsdk.runtime.hosts import Hosts  # noqa: E402
-from jobsdk.runtime.layout import Layout  # noqa: E402
 from jobsdk.training import adapters, attention, hardware, loss  # noqa: E402
 from jobsdk.training.loading import _quantisable_falcon, add_adapters, load_model  # noqa: E402
 from jobsdk.training.merge import merge_into  # noqa: E402

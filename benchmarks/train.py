@@ -207,6 +207,10 @@ def compare(model, folder, data, length, steps):
         f"{Path(model).name}: {split.examples} chats, {split.tokens:,} tokens "
         f"({split.trained_tokens:,} trained), {steps} steps; {rate / 1e12:.2f} TFLOP/s in bf16"
     )
+    settings = {"max_length": length, "batch_size": ROWS, "packing": True}
+    planned = jobsdk.plan(model=model, data=folder / "chats", **settings).as_dict()["seconds"]
+    slow, quick = (split.tokens / planned["train"][end] for end in ("high", "low"))
+    print(f"The plan expects {slow:.0f} to {quick:.0f} tokens/s.")
     ways = {"jobsdk": ("ours", length)}
     for name, packing in (("TRL, packing", True), ("TRL, defaults", False)):
         trials = {n: measure("trl", model, folder, length, 1, True, n) for n in (1, 8) if packing}
@@ -225,7 +229,7 @@ def compare(model, folder, data, length, steps):
         )
 
 
-def main(data="", steps=12):
+def main(data="", steps=6):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -2,8 +2,9 @@
 
 import os
 
-from jobsdk.runtime import caches, container, deadline, outcome
-from jobsdk.runtime.layout import PREPARE_TO, Layout
+from jobsdk import caches
+from jobsdk.layout import PREPARE_TO, Layout
+from jobsdk.runtime import container, deadline, outcome
 
 
 def main(layout: Layout) -> None:

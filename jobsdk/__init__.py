@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from jobsdk.errors import InputError, JobsdkError, RunFailed
 
 if TYPE_CHECKING:
-    from jobsdk.data.preparation import prepare
     from jobsdk.data.store import open_store
     from jobsdk.job import Job
     from jobsdk.plans import Plan, launch, plan
+    from jobsdk.preparation import prepare
     from jobsdk.run import Run, attach, list_runs
     from jobsdk.status import Status
     from jobsdk.training.guard import DiskGuard
@@ -48,7 +48,7 @@ _MODULES = {
     "launch": "plans",
     "list_runs": "run",
     "open_store": "data.store",
-    "prepare": "data.preparation",
+    "prepare": "preparation",
 }
 
 

@@ -90,6 +90,8 @@ def check_task(job: "Job") -> None:
     """Again once the data has told a task that was not named."""
     changed, task = job.model_dump(exclude_defaults=True), f"task={job.task or 'sft or text'}"
     of_task = {"labels": keys.CLASSIFIERS, "dpo_beta": ("dpo",)}
+    of_task |= {f"columns.{name}": (own,) for name, own in keys.TASK_OF_COLUMN.items()}
+    changed |= {f"columns.{name}": theirs for name, theirs in job.columns.items()}
     for key in (key for key, tasks in of_task.items() if key in changed and job.task not in tasks):
         raise InputError(f"{key} is for task={' or '.join(of_task[key])}, and this is {task}.")
     if len(set(job.labels)) < len(job.labels):

@@ -34,6 +34,10 @@ class RunFailed(JobsdkError):
         return f"Run {self.run} failed: {self.cause}\n\nThe end of its log:\n{self.log_tail}"
 
 
+class Unreadable(InputError):
+    """A file is listed and not given. The job's role may read what its caller may not."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append that names the nearest choice, or nothing if none is near."""
     nearest = get_close_matches(word, list(choices), n=1)

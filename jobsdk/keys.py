@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from jobsdk.caches import CACHE_VARIABLES
 from jobsdk.errors import InputError, did_you_mean
-from jobsdk.runtime.caches import CACHE_VARIABLES
 
 TRUE = ("true", "yes", "on", "t", "y", "1")
 REQUIRED = ("model", "data")
@@ -13,6 +13,11 @@ REQUIRED = ("model", "data")
 CLASSIFIERS = ("token_classification", "text_classification")
 OWN_SHAPE_TASKS = ("dpo", *CLASSIFIERS)
 """Those that read one shape of row, and do not pack."""
+TASK_OF_COLUMN = {
+    "label": "text_classification",
+    **dict.fromkeys(("tokens", "ner_tags"), "token_classification"),
+    **dict.fromkeys(("chosen", "rejected"), "dpo"),
+}
 DATA = ("data", "eval_data")
 PATHS = ("model", *DATA, "output", "scratch", "script", "source_dir")
 MAPPINGS = ("channels", "columns", "environment", "hyperparameters", "tags", "trainer_args")

@@ -75,7 +75,7 @@ def _anchor_one(value: Any, base: Path) -> Any:
     if not isinstance(value, str | os.PathLike):
         if isinstance(value, bytes) or not hasattr(value, "__iter__"):
             return value
-        from jobsdk.data.objects import save_rows
+        from jobsdk.tables import save_rows  # a job imports this module before it has pydantic
 
         return str(save_rows(value))
     text = os.fspath(value)

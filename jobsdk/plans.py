@@ -17,6 +17,7 @@ from jobsdk.folders import size_of
 from jobsdk.job import Job
 from jobsdk.jobfile import JobSource, as_job
 from jobsdk.keys import on_s3
+from jobsdk.layout import Layout
 from jobsdk.planning import changes, machine
 from jobsdk.planning.disk import FileSystem, Write
 from jobsdk.planning.facts import Facts, gather
@@ -27,7 +28,6 @@ from jobsdk.planning.timing import Range
 from jobsdk.publishing import check_repository
 from jobsdk.resuming import refuse_changes
 from jobsdk.run import Run, attach
-from jobsdk.runtime.layout import Layout
 
 if TYPE_CHECKING:
     from sagemaker.train import ModelTrainer

@@ -13,7 +13,7 @@ from jobsdk.errors import InputError, did_you_mean
 
 if TYPE_CHECKING:
     from jobsdk.job import Job
-    from jobsdk.runtime.layout import Layout
+    from jobsdk.layout import Layout
 
 # By transformers' name: the modules that it needs, each with the package that has it.
 _PACKAGES = {

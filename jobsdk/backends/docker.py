@@ -11,13 +11,14 @@ from pathlib import Path
 
 import psutil
 
+from jobsdk import caches
 from jobsdk.backends import images
 from jobsdk.errors import InputError
 from jobsdk.job import Job
+from jobsdk.layout import DEFAULT_ROOT, JOB_NAME, Layout
 from jobsdk.planning.code import ENTRY_SCRIPT
 from jobsdk.planning.machine import find_gpus
-from jobsdk.runtime import caches, container, tokens
-from jobsdk.runtime.layout import DEFAULT_ROOT, JOB_NAME, Layout
+from jobsdk.runtime import container, tokens
 
 # Taken from the user's shell. They may hold passwords, so they travel as the tokens do.
 PRIVATE_VARIABLES = (

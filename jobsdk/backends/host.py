@@ -12,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from jobsdk.errors import JobsdkError
+from jobsdk.layout import Layout
 from jobsdk.progress import Meter, Progress
 from jobsdk.runtime import outcome
-from jobsdk.runtime.layout import Layout
 
 _KILLED = 137
 

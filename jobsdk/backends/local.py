@@ -14,9 +14,9 @@ from jobsdk.backends import output
 from jobsdk.backends.records import Record
 from jobsdk.errors import InputError, JobsdkError
 from jobsdk.folders import filling
+from jobsdk.layout import HISTORY, Layout
 from jobsdk.progress import PROGRESS_PREFIX, Progress
 from jobsdk.runtime import outcome
-from jobsdk.runtime.layout import HISTORY, Layout
 from jobsdk.status import State, Status
 
 STOP_SECONDS = 120  # as on SageMaker

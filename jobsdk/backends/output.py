@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jobsdk.errors import InputError
 from jobsdk.folders import holds_data, make_folder
-from jobsdk.runtime.layout import HISTORY
+from jobsdk.layout import HISTORY
 
 DEFAULT_PARENT = Path("outputs")
 _OWNER = ".jobsdk-run"

@@ -11,16 +11,16 @@ from pathlib import Path
 
 from huggingface_hub import constants, get_token
 
+from jobsdk import caches
 from jobsdk.backends import detach, docker, output
 from jobsdk.backends.local import LocalRun
 from jobsdk.backends.records import Record
 from jobsdk.errors import InputError
 from jobsdk.folders import make_folder
 from jobsdk.keys import on_s3
+from jobsdk.layout import Layout
 from jobsdk.planning.code import own_code
 from jobsdk.planning.facts import Facts, job_file
-from jobsdk.runtime import caches
-from jobsdk.runtime.layout import Layout
 
 _MAX_FILE_MOUNTS = 256
 

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jobsdk.data.files import BATCH_BYTES, Batch, DataFile
-from jobsdk.data.labels import with_names
 from jobsdk.errors import InputError
+from jobsdk.tables import with_names, without_nulls
 
 Choose = Callable[[list[str]], list[str]]
 _MOST_ROWS = 8192
@@ -78,9 +78,3 @@ def as_objects(rows: Any) -> list[dict[str, Any]]:
         features = json.loads(described)["info"]["features"]
         return [with_names(row, features) for row in objects]
     return objects
-
-
-def without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: without_nulls(member) for key, member in value.items() if member is not None}
-    return list(map(without_nulls, value)) if isinstance(value, list) else value

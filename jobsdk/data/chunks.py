@@ -15,15 +15,14 @@ from jobsdk.data.encoding import Encoder, Inexact, Rendered
 from jobsdk.data.examples import Encoded, trained_mask
 from jobsdk.data.files import BadRow, Batch
 from jobsdk.data.inputs import SplitName
+from jobsdk.data.limits import Limits
 from jobsdk.data.manifest import Counts
-from jobsdk.data.packing import pack
+from jobsdk.data.packing import documents_per_row, pack
 from jobsdk.data.reading import Rows, objects_of
 from jobsdk.data.shards import shard_bytes
 from jobsdk.data.tagging import Classified, label_keys
 from jobsdk.errors import InputError
 from jobsdk.job import Job
-from jobsdk.planning.limits import Limits
-from jobsdk.planning.schedule import documents_per_row
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -13,9 +13,9 @@ from typing import Any, BinaryIO, Generic, Literal, TypeVar, cast
 
 import zstandard
 
+from jobsdk.data.sources import Reader
 from jobsdk.errors import InputError
 from jobsdk.locations import CONLL, PROSE, STRUCTURED, is_remote, suffix_of
-from jobsdk.planning.sources import Reader
 
 Format = Literal["jsonl", "json", "csv", "conll", "text", "parquet", "arrow"]
 BATCH_BYTES = 2**20
@@ -108,7 +108,7 @@ class DataFile:
                 return "jsonl"
         is_listed = re.search(_LISTS_OF_WORDS, text)
         may_be_conll = self.task == "token_classification" and suffix not in (".csv", ".json")
-        if suffix in CONLL or (may_be_conll and not is_listed):
+        if (suffix in CONLL and self.task != "text") or (may_be_conll and not is_listed):
             return "conll"
         if suffix in (".csv", ".tsv") and not re.match(r'\{\s*"\w+"\s*:', text):
             return "csv"

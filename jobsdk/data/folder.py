@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
+from jobsdk.data.sources import Reader, connect
 from jobsdk.errors import InputError
 from jobsdk.formats import publish
 from jobsdk.keys import on_s3
-from jobsdk.planning.sources import Reader, connect
 
 
 class Folder:

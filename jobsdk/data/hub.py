@@ -1,18 +1,14 @@
 """The files of a data set on the Hub, which are then read by byte range like any others."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import httpx2
 import huggingface_hub as hub
-from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from jobsdk import locations
-from jobsdk.errors import InputError, Unreachable
-from jobsdk.planning.sources import Source, Unreadable, matching
+from jobsdk.data.hub_files import explained
+from jobsdk.data.sources import Source, matching
+from jobsdk.errors import InputError
 
 _SPLITS = {
     "train": "train|training",
@@ -26,7 +22,7 @@ def find_on_hub(setting: str, location: str, token: str | bool | None) -> Source
     if not named:
         raise InputError(f"{setting}={location} must be owner/name[@revision][:config][:split].")
     name = named["name"]
-    with _explained(f"{setting}={name}"):
+    with explained(f"{setting}={name}"):
         info = hub.dataset_info(name, revision=named["revision"], token=token)
         tree = hub.list_repo_tree(
             name, recursive=True, repo_type="dataset", revision=info.sha, token=token
@@ -39,7 +35,7 @@ def find_on_hub(setting: str, location: str, token: str | bool | None) -> Source
         configs = (info.card_data and info.card_data.get("configs")) or [{}]
         words = named["parts"].split(":")[1:]
         wanted = _choose(f"{setting}={name}", sizes, configs, words, setting == "data")
-    with _explained(f"{setting}={name}"):  # a gated set lists its files to anyone
+    with explained(f"{setting}={name}"):  # a gated set lists its files to anyone
         for file in wanted[:1]:
             url = hub.hf_hub_url(name, file, repo_type="dataset", revision=info.sha)
             hub.get_hf_file_metadata(url, token=token)
@@ -84,36 +80,3 @@ def _by_file_names(files: list[str]) -> dict[str, list[str]]:
         for split, words in _SPLITS.items()
     }
     return {split: files for split, files in splits.items() if files} or {"train": files}
-
-
-def read_range(location: str, start: int, end: int) -> bytes:
-    repository, _, rest = location.removeprefix(locations.HUB).partition("@")
-    commit, _, name = rest.partition("/")
-    url = hub.hf_hub_url(repository, name, repo_type="dataset", revision=commit)
-    headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}"}
-    try:
-        with _explained(location):
-            answer = hub.get_session().get(url, headers=headers, follow_redirects=True, timeout=60)
-            hub.hf_raise_for_status(answer)
-    except InputError as error:
-        raise Unreadable(error) from None
-    return bytes(answer.content if answer.status_code == 206 else answer.content[start:end])
-
-
-@contextmanager
-def _explained(what: str) -> Iterator[None]:
-    try:
-        yield
-    except errors.HFValidationError as error:
-        raise InputError(f"{what} is no path here, and no name on the Hub: {error}") from None
-    except (errors.OfflineModeIsEnabled, httpx2.TransportError) as error:
-        raise Unreachable(f"{what} is no path here, and the Hub is out of reach: {error}") from None
-    except errors.HfHubHTTPError as error:
-        status = error.response.status_code
-        if status not in (401, 403, 404):
-            raise Unreachable(f"The Hub answered {status} for {what}. Try again later.") from None
-        raise InputError(
-            f"{what} does not exist here, and the Hub answered {status} for it. Check the "
-            "spelling. A private or gated data set needs a token with access: `hf auth login`, "
-            "and for SageMaker `jobsdk secret hf`."
-        ) from None

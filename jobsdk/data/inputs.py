@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from jobsdk import locations
+from jobsdk.data.sources import Source, find_source
 from jobsdk.errors import InputError
 from jobsdk.job import Job
+from jobsdk.layout import Layout
 from jobsdk.locations import COMPRESSED, PROSE, STRUCTURED, on_hub, suffix_of
-from jobsdk.planning.sources import Source, find_source
-from jobsdk.runtime.layout import Layout
 
 SplitName = Literal["train", "eval"]
 Inputs = dict[SplitName, list[Source]]

@@ -3,7 +3,6 @@
 import re
 import zlib
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
 from jobsdk.data.files import BadRow
@@ -11,8 +10,6 @@ from jobsdk.errors import InputError
 from jobsdk.job import Job
 
 MOST_LABELS = 10_000
-NAMED = "{} (names)"
-"""The field that has a column's numbers by name, where the data knows its names."""
 _PREFIXED = re.compile(r"([BIESLU])[-_](.+)", re.IGNORECASE | re.DOTALL)
 
 
@@ -56,22 +53,6 @@ def as_bio(tag: str) -> str:
     if found := _PREFIXED.fullmatch(tag):
         return f"{'B' if found[1].upper() in 'BSU' else 'I'}-{found[2]}"
     return tag if tag == "O" else f"I-{tag}"
-
-
-def with_names(row: dict[str, Any], features: Mapping[str, Any]) -> dict[str, Any]:
-    """`features` are those of a `datasets.Dataset`, as JSON."""
-    for column, feature in features.items():
-        inner = feature.get("feature", feature) if isinstance(feature, dict) else None
-        if (
-            isinstance(inner, dict)
-            and inner.get("names")
-            and (given := row.get(column)) is not None
-        ):
-            names = dict(enumerate(inner["names"]))
-            row[NAMED.format(column)] = (
-                [names.get(n, n) for n in given] if type(given) is list else names.get(given, given)
-            )
-    return row
 
 
 def in_order(job: Job, counts: Counter[str]) -> list[str]:

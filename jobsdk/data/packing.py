@@ -4,6 +4,13 @@ from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Sequence
 
+from jobsdk.job import Job
+
+
+def documents_per_row(job: Job) -> int | None:
+    """None if they are packed."""
+    return 2 if job.task == "dpo" else 1 if job.classifies or job.packing is False else None
+
 
 def pack(lengths: Sequence[int], capacity: int) -> list[list[int]]:
     """Indices into `lengths`, row by row: longest first, each into the fullest row with room."""

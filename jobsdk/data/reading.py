@@ -11,8 +11,8 @@ from jobsdk.data import conll_rows, csv_rows, json_rows, shapes
 from jobsdk.data.examples import Example
 from jobsdk.data.files import BATCH_BYTES, BadRow, Batch, DataFile, once
 from jobsdk.data.inputs import known_as
+from jobsdk.data.sources import Reader, Source
 from jobsdk.job import Job
-from jobsdk.planning.sources import Reader, Source
 
 
 class Rows:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from jobsdk.data.inputs import Inputs, everything
+from jobsdk.data.sources import Source
 from jobsdk.job import Job
 from jobsdk.locations import is_remote
-from jobsdk.planning.sources import Source
 
 SETTINGS = (
     "columns",

@@ -12,10 +12,11 @@ import numpy as np
 
 from jobsdk.data.examples import Completion, Conversation, Encoded, Example, Labelled, Text
 from jobsdk.data.files import BadRow
-from jobsdk.data.labels import NAMED, read_label, read_tag
+from jobsdk.data.labels import read_label, read_tag
 from jobsdk.data.messages import as_list, as_text, as_turns, conversation, lower_keys, names_in
 from jobsdk.data.pairs import read_pair
 from jobsdk.job import Job
+from jobsdk.tables import NAMED
 
 Shape = Literal[
     "messages",

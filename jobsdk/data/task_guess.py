@@ -5,15 +5,18 @@ from contextlib import suppress
 from jobsdk.data.inputs import Inputs
 from jobsdk.data.manifest import Manifest
 from jobsdk.data.reading import Rows, objects_of
+from jobsdk.data.sources import Reader, Source
+from jobsdk.errors import Unreadable
 from jobsdk.job import Job
-from jobsdk.keys import CLASSIFIERS, OWN_SHAPE_TASKS
-from jobsdk.planning.sources import Reader, Source, Unreadable
+from jobsdk.keys import CLASSIFIERS, OWN_SHAPE_TASKS, TASK_OF_COLUMN
 
 
 def with_task(job: Job, inputs: Inputs, store: Manifest | None, *, generates: bool) -> Job:
     """Unset still means `sft` or `text`, file by file. `generates` is said of the model."""
     if job.task:
         return job
+    if named := next(filter(None, map(TASK_OF_COLUMN.get, job.columns)), None):
+        return job.replace(task=named)
     if store:
         return job.replace(task=store.task) if store.task in OWN_SHAPE_TASKS else job
     for task in (None, "dpo", "token_classification") if generates else CLASSIFIERS:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from jobsdk.data.files import Batch
 from jobsdk.data.inputs import Inputs, SplitName
 from jobsdk.data.reading import Rows
+from jobsdk.data.sources import Reader, Source
 from jobsdk.job import Job
-from jobsdk.planning.sources import Reader, Source
 
 CHUNK_BYTES = 2**23
 """So much input makes a shard, and is what a restart may have to do again."""

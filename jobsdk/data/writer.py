@@ -14,12 +14,12 @@ from jobsdk.data.chunks import Allowance, ChunkEncoder, Tally
 from jobsdk.data.encoding import load_tokenizer
 from jobsdk.data.folder import Folder
 from jobsdk.data.inputs import Inputs, everything
+from jobsdk.data.limits import read_limits
 from jobsdk.data.manifest import Manifest
 from jobsdk.data.summary import Summary
 from jobsdk.data.tasks import Task
 from jobsdk.errors import JobsdkError
 from jobsdk.job import Job
-from jobsdk.planning.limits import read_limits
 from jobsdk.progress import Meter
 
 

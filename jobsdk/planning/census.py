@@ -15,10 +15,10 @@ from jobsdk.data.engines import Fastokens
 from jobsdk.data.examples import Encoded
 from jobsdk.data.files import BadRow
 from jobsdk.data.inputs import Inputs, SplitName, store_among
-from jobsdk.errors import InputError
+from jobsdk.data.limits import Limits, read_limits
+from jobsdk.data.sources import Source
+from jobsdk.errors import InputError, Unreadable
 from jobsdk.job import Job
-from jobsdk.planning.limits import Limits, read_limits
-from jobsdk.planning.sources import Source, Unreadable
 from jobsdk.planning.windows import Line, Sampler
 
 # Each is about half a second of work.

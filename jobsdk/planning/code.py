@@ -10,8 +10,8 @@ from pathspec import GitIgnoreSpec
 from rich.filesize import decimal
 
 from jobsdk import keys
+from jobsdk.data.sources import Source, find_source
 from jobsdk.errors import InputError
-from jobsdk.planning.sources import Source, find_source
 
 ENTRY_SCRIPT = "train.py"
 MAX_SOURCE_BYTES = 500 * 10**6

@@ -12,12 +12,12 @@ from rich.filesize import decimal
 
 from jobsdk.errors import InputError
 from jobsdk.job import Job
+from jobsdk.layout import Layout
 from jobsdk.planning.amounts import Amounts
 from jobsdk.planning.ledger import Part, between, peak
 from jobsdk.planning.recipe import count, flag, keeps_best, optimiser_bytes, trained_parameters
 from jobsdk.planning.schedule import SAVE_SECONDS, Schedule
 from jobsdk.planning.shapes import Shapes
-from jobsdk.runtime.layout import Layout
 
 KEPT_CHECKPOINTS = 2
 HEADROOM = 0.05

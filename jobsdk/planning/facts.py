@@ -7,24 +7,25 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, Self
 
+from jobsdk import torchless
 from jobsdk.combinations import check_task
 from jobsdk.data import given_store, recipe
 from jobsdk.data.inputs import Inputs, everything, find_inputs, pinned, store_among
+from jobsdk.data.limits import DEFAULT_MAX_LENGTH, generates
 from jobsdk.data.manifest import Manifest
+from jobsdk.data.sources import Source
 from jobsdk.data.task_guess import with_task
 from jobsdk.errors import InputError
 from jobsdk.job import Job
 from jobsdk.locations import is_remote, on_hub
-from jobsdk.planning import amounts, disk, torchless
+from jobsdk.planning import amounts, disk
 from jobsdk.planning.amounts import Amount, Amounts
 from jobsdk.planning.census import Census, take_census
 from jobsdk.planning.headers import read_shapes
-from jobsdk.planning.limits import DEFAULT_MAX_LENGTH, generates
 from jobsdk.planning.model import HubAccess, ModelFiles, find_model
 from jobsdk.planning.own_script import OwnScript, look_at_script
 from jobsdk.planning.schedule import count_workers
 from jobsdk.planning.shapes import Shapes
-from jobsdk.planning.sources import Source
 
 LARGE_DATA_BYTES = 5 * 10**9  # past this, preparing could keep GPUs idle for many minutes
 # File mode copies about 10 GB a billed minute, and needs the disk.

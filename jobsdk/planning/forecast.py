@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from jobsdk.combinations import MAX_RUNTIME_SECONDS
 from jobsdk.job import Job
 from jobsdk.keys import on_s3
+from jobsdk.layout import Layout
 from jobsdk.planning import disk, timing
 from jobsdk.planning.amounts import Amount, Amounts, refuse_overlong
 from jobsdk.planning.facts import COPIED_BYTES, Facts
@@ -18,7 +19,6 @@ from jobsdk.planning.placement import Fit, fit
 from jobsdk.planning.recipe import count
 from jobsdk.planning.schedule import SAVE_SECONDS, Schedule, count_rows, make_schedule
 from jobsdk.planning.timing import Range
-from jobsdk.runtime.layout import Layout
 
 PACKAGES_BYTES = 2 * 10**9  # installed at the start, with pip's and triton's caches
 _SCRIPT_ROWS = 10**6

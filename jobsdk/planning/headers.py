@@ -9,11 +9,11 @@ from huggingface_hub.errors import SafetensorsParsingError
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
-from jobsdk.errors import InputError
+from jobsdk.data.sources import Reader
+from jobsdk.errors import InputError, Unreadable
 from jobsdk.planning import shapes
 from jobsdk.planning.model import ModelFiles, explain_hub_errors
 from jobsdk.planning.shapes import Config, Shapes, Tensor
-from jobsdk.planning.sources import Reader, Unreadable
 
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 

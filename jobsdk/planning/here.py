@@ -5,11 +5,11 @@ from pathlib import Path
 
 from jobsdk.folders import size_of
 from jobsdk.job import Job
+from jobsdk.layout import Layout
 from jobsdk.planning import changes, disk
 from jobsdk.planning.facts import Facts
 from jobsdk.planning.forecast import Forecast, forecast
 from jobsdk.planning.machine import Machine
-from jobsdk.runtime.layout import Layout
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,12 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from tqdm import tqdm
 
+from jobsdk.caches import hub_cache
+from jobsdk.data.sources import Source, find_source
 from jobsdk.errors import InputError, Unreachable
 from jobsdk.folders import home
 from jobsdk.job import Job
 from jobsdk.keys import on_s3
-from jobsdk.planning.sources import Source, find_source
-from jobsdk.runtime.caches import hub_cache
 
 # In the order in which transformers looks for them, so that it loads what was fetched.
 _WEIGHTS = (

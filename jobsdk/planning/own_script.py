@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from jobsdk import namespace
+from jobsdk.data.sources import Source, find_source
 from jobsdk.errors import InputError, JobsdkError
 from jobsdk.job import Job
 from jobsdk.keys import spell
 from jobsdk.planning.code import find_script
 from jobsdk.planning.model import HubAccess, find_model
-from jobsdk.planning.sources import Source, find_source
-from jobsdk.runtime import namespace
 
 _MODEL_KEYS = ("model_id", "model_name_or_path", "model_name", "base_model", "model")
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from jobsdk.data.packing import documents_per_row
 from jobsdk.job import Job
 from jobsdk.keys import OWN_SHAPE_TASKS, TRUE
-from jobsdk.planning.schedule import documents_per_row
 from jobsdk.planning.shapes import Shapes
 
 Placement = Literal["single", "ddp", "fsdp", "spread"]
@@ -65,23 +65,26 @@ class Recipe:
     @property
     def by_document(self) -> bool:
         """Whether attention is expected to need neither a mask nor padding."""
-        return self._takes_shortcuts and self.shapes.packs and self.shapes.fused_attention
+        return takes_shortcuts(self.job) and self.shapes.packs and self.shapes.fused_attention
 
     @property
     def own_loss(self) -> bool:
         """Otherwise it is TRL's."""
         is_usual = self.job.trainer_args.get("loss_type", "nll") == "nll" and not self.shapes.routed
-        return self._takes_shortcuts and is_usual and self.shapes.plain_logits
+        return takes_shortcuts(self.job) and is_usual and self.shapes.plain_logits
 
     @property
     def sequences(self) -> int:
         """In a micro-batch."""
         return self.setup.micro_batch * (documents_per_row(self.job) or 1)
 
-    @property
-    def _takes_shortcuts(self) -> bool:
-        smooths = self.job.trainer_args.get("label_smoothing_factor")
-        return self.job.task not in OWN_SHAPE_TASKS and not smooths
+
+def takes_shortcuts(job: Job) -> bool:
+    """In attention and the loss. Smoothing needs all logits, and a model that is compiled whole
+    needs batches of few shapes."""
+    smooths = job.trainer_args.get("label_smoothing_factor")
+    is_compiled = flag(job, "torch_compile", default=False)
+    return job.task not in OWN_SHAPE_TASKS and not (smooths or is_compiled)
 
 
 def asked_recomputation(job: Job) -> bool | None:

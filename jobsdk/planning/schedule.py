@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from jobsdk.data.packing import documents_per_row
 from jobsdk.job import Job
 
 MIN_PACKED_STEPS = 10
@@ -18,11 +19,6 @@ class Schedule:
     epoch_steps: int
     logging_steps: int
     eval_steps: int
-
-
-def documents_per_row(job: Job) -> int | None:
-    """None if they are packed."""
-    return 2 if job.task == "dpo" else 1 if job.classifies or job.packing is False else None
 
 
 def worth_packing(job: Job, packed_rows: int) -> bool:

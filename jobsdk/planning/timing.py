@@ -44,7 +44,7 @@ PROCESS_START = Range(2.5, 20)  # importing the libraries
 FROM_HUB = {True: _per_byte(80, 600), False: _per_byte(10, 200)}  # in the cloud, and here
 WITH_S3 = _per_byte(80, 400)
 _PREPARING = {True: _per_byte(6, 35), False: _per_byte(0.8, 5)}  # a core, by the engine
-LOADING = _per_byte(150, 2000)
+LOADING = _per_byte(100, 2000)
 WRITING = _per_byte(150, 1500)
 
 _DOUBT = Range(0.7, 1.8)

@@ -13,9 +13,9 @@ from typing import Any
 
 from jobsdk.data.files import BATCH_BYTES, MAX_ROW_BYTES, Batch
 from jobsdk.data.reading import Rows, objects_of
+from jobsdk.data.sources import Reader, Source
 from jobsdk.job import Job
 from jobsdk.locations import is_remote
-from jobsdk.planning.sources import Reader, Source
 
 # How many windows, of how many bytes. Far away, a request costs more than its bytes.
 _HERE = (1024, 2**14)

@@ -13,10 +13,10 @@ from pyarrow import json as arrow_json
 
 from jobsdk.backends.protocol import Backend
 from jobsdk.errors import Unreachable
+from jobsdk.layout import HISTORY
 from jobsdk.progress import METRICS_PREFIX, NOTE_PREFIX, PROGRESS_PREFIX
 from jobsdk.runtime.health import Rollback, Rollbacks
 from jobsdk.runtime.history import DataReport, History, Restart
-from jobsdk.runtime.layout import HISTORY
 from jobsdk.runtime.usage import Usage
 from jobsdk.status import Status
 

@@ -13,15 +13,15 @@ from typing import Any
 import xxhash
 from pydantic import BaseModel, Field
 
+from jobsdk.caches import CACHE_VARIABLES
 from jobsdk.errors import InputError
 from jobsdk.formats import TooNew, Versioned
 from jobsdk.job import Job
+from jobsdk.layout import Layout
 from jobsdk.progress import note
 from jobsdk.resuming import refuse_changes
 from jobsdk.runtime import space
-from jobsdk.runtime.caches import CACHE_VARIABLES
 from jobsdk.runtime.health import Rollback, Rollbacks
-from jobsdk.runtime.layout import Layout
 
 MANIFEST = "jobsdk-checkpoint.json"
 _UPLOADER_MARKS = (".sagemaker-uploading", ".sagemaker-uploaded")

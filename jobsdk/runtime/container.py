@@ -11,10 +11,10 @@ import threading
 from collections.abc import MutableMapping
 from pathlib import Path
 
+from jobsdk.caches import container_cache_variables
+from jobsdk.layout import DEFAULT_ROOT, Layout
 from jobsdk.progress import Progress
 from jobsdk.runtime import packages
-from jobsdk.runtime.caches import container_cache_variables
-from jobsdk.runtime.layout import DEFAULT_ROOT, Layout
 
 CODE = f"{DEFAULT_ROOT}/input/data/code"
 ATTACHED = "JOBSDK_ATTACHED"

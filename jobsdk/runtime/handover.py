@@ -6,16 +6,16 @@ import os
 from jobsdk.data import recipe, report
 from jobsdk.data.folder import Folder
 from jobsdk.data.inputs import everything, find_inputs
-from jobsdk.data.keeping import keep_store
 from jobsdk.data.writer import Order
 from jobsdk.errors import InputError, JobsdkError
+from jobsdk.keeping import keep_store
+from jobsdk.layout import PREPARE_TO, Layout
 from jobsdk.planning import machine
 from jobsdk.planning.schedule import count_workers
 from jobsdk.progress import Progress, note
 from jobsdk.remedies import with_remedy
 from jobsdk.runtime import tokens
 from jobsdk.runtime.hosts import Hosts
-from jobsdk.runtime.layout import PREPARE_TO, Layout
 from jobsdk.runtime.workers import read_job
 
 NEXT_REQUEST = "next-request.json"

@@ -6,7 +6,7 @@ import zlib
 from dataclasses import dataclass
 from typing import Self
 
-from jobsdk.runtime.layout import Layout
+from jobsdk.layout import Layout
 
 _SAVE_SECONDS = 110  # SageMaker kills a job 120 s after telling it to stop
 # Hosts fetch and prepare at their own pace, and torchrun would give up after 10 minutes. If one

@@ -12,8 +12,8 @@ from enum import StrEnum, auto
 from typing import NoReturn
 
 from jobsdk.errors import JobsdkError
+from jobsdk.layout import Layout
 from jobsdk.remedies import FULL_DISK, with_remedy
-from jobsdk.runtime.layout import Layout
 
 STOPPED = 128 + signal.SIGTERM
 _RESERVE_BYTES = 2**14

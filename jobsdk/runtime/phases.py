@@ -12,11 +12,11 @@ from jobsdk import publishing, trackers
 from jobsdk.data import report
 from jobsdk.data.folder import Folder
 from jobsdk.data.inputs import find_inputs, store_among
-from jobsdk.data.keeping import copy_store, find_store
 from jobsdk.data.manifest import Manifest
-from jobsdk.data.preparation import prepare_here
 from jobsdk.errors import InputError, JobsdkError
 from jobsdk.job import Job
+from jobsdk.keeping import copy_store, find_store
+from jobsdk.layout import KEPT_STORES, Layout
 from jobsdk.planning import changes
 from jobsdk.planning.facts import Facts, examine
 from jobsdk.planning.forecast import Forecast, check_data
@@ -24,10 +24,10 @@ from jobsdk.planning.here import judge
 from jobsdk.planning.machine import Gpu, Machine, this_machine, torch_may_have_cuda
 from jobsdk.planning.model import find_model
 from jobsdk.planning.recipe import Setup
+from jobsdk.preparation import prepare_here
 from jobsdk.progress import Meter, Progress, note
 from jobsdk.runtime import checkpoints, container, packages, script, space, tokens
 from jobsdk.runtime.hosts import Hosts
-from jobsdk.runtime.layout import KEPT_STORES, Layout
 from jobsdk.runtime.outcome import Ending
 from jobsdk.runtime.usage import Recorder
 from jobsdk.runtime.workers import read_job, run_workers

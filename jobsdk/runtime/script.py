@@ -11,12 +11,13 @@ from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
+from jobsdk import namespace
 from jobsdk.errors import JobsdkError
 from jobsdk.job import Job
-from jobsdk.runtime import namespace, packages, tokens, toolkit
+from jobsdk.layout import Layout
+from jobsdk.runtime import packages, tokens, toolkit
 from jobsdk.runtime.container import prepend
 from jobsdk.runtime.hosts import Hosts
-from jobsdk.runtime.layout import Layout
 from jobsdk.runtime.workers import PEER_IS_GONE, describe_exit, wait_for
 
 _KEPT_LINES = 400

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from jobsdk.job import Job
+from jobsdk.layout import Layout
 from jobsdk.runtime.hosts import Hosts
-from jobsdk.runtime.layout import Layout
 
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,30})(\.\d+)?([eE][-+]?\d\d?)?", re.ASCII)
 _WORDS = {"True": True, "true": True, "False": False, "false": False}

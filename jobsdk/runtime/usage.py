@@ -20,13 +20,13 @@ from jobsdk.display import duration
 from jobsdk.errors import InputError
 from jobsdk.folders import size_of
 from jobsdk.formats import Versioned, publish
+from jobsdk.layout import Layout
 from jobsdk.planning.forecast import Forecast
 from jobsdk.planning.ledger import peak
 from jobsdk.planning.model import ModelFiles
 from jobsdk.planning.timing import Range
 from jobsdk.progress import note
 from jobsdk.runtime.history import DataReport, History, Restart, Sample
-from jobsdk.runtime.layout import Layout
 
 _SAMPLE_SECONDS = 0.2
 _SAVE_SECONDS = (1, 60)  # between saves of the history, at first and in a long run

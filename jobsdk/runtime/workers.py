@@ -22,10 +22,10 @@ import psutil
 
 from jobsdk.errors import JobsdkError
 from jobsdk.job import Job
+from jobsdk.layout import Layout
 from jobsdk.planning.recipe import Setup
 from jobsdk.runtime import outcome
 from jobsdk.runtime.hosts import Hosts
-from jobsdk.runtime.layout import Layout
 from jobsdk.runtime.outcome import Ending
 
 _LEADER = "JOBSDK_LEADER_PID"

@@ -11,12 +11,17 @@ from trl import DPOConfig, SFTConfig
 
 from jobsdk.errors import InputError, did_you_mean
 from jobsdk.job import Job
+from jobsdk.layout import Layout
 from jobsdk.planning.recipe import keeps_best
 from jobsdk.planning.schedule import Schedule
-from jobsdk.runtime.layout import Layout
 from jobsdk.training import hardware
 
-_SCORES: dict[Any, str] = {"token_classification": "f1", "text_classification": "macro_f1"}
+# By task, what an evaluation gives beside the loss. The first chooses the best checkpoint.
+_SCORES: dict[Any, tuple[str, ...]] = {
+    "token_classification": ("f1", "precision", "recall", "accuracy"),
+    "text_classification": ("macro_f1", "accuracy"),
+    "dpo": ("loss", "rewards/accuracies", "rewards/margins"),
+}
 _PRETRAINING = {"adam_beta2": 0.95, "weight_decay": 0.1}
 
 
@@ -40,7 +45,15 @@ def typed_trainer_args(job: Job) -> dict[str, Any]:
         except ValidationError as error:
             problem = error.errors()[0]["msg"].removeprefix("Input ")
             raise InputError(f"trainer_args.{name}={value!r}: {problem}.") from None
-    return typed
+    scores = sorted({"loss", *_SCORES.get(job.task, ())})
+    if (score := typed.get("metric_for_best_model") or "loss").removeprefix("eval_") not in scores:
+        raise InputError(
+            f"trainer_args.metric_for_best_model={score} is not measured. Name one of: "
+            f"{', '.join(scores)}."
+        )
+    return {
+        name: value for name, value in typed.items() if value or name != "metric_for_best_model"
+    }
 
 
 def check_trainer_args(job: Job, *_: object) -> None:
@@ -73,9 +86,9 @@ def make_config(job: Job, schedule: Schedule, layout: Layout, *, evaluate: bool)
         "dataloader_pin_memory": on_gpu,
         # Rounding lengths up spares cuDNN new shapes. On a CPU it is only more work.
         "pad_to_multiple_of": "auto" if on_gpu else None,
-        "ddp_find_unused_parameters": False,
+        "ddp_find_unused_parameters": job.classifies,
         "accelerator_config": {"non_blocking": on_gpu},
-        "metric_for_best_model": _SCORES.get(job.task) if judges else None,
+        "metric_for_best_model": _SCORES.get(job.task, ["loss"])[0] if judges else None,
     }
     if job.from_scratch:
         default_rate = 3e-4
@@ -104,8 +117,6 @@ def make_config(job: Job, schedule: Schedule, layout: Layout, *, evaluate: bool)
     known = {field.name for field in fields(_kind(job))}
     settings = defaults | typed_trainer_args(job) | decided
     settings = {name: value for name, value in settings.items() if name in known}
-    if judges:
-        settings["metric_for_best_model"] = settings["metric_for_best_model"] or "loss"
     # The trainer sees the whole run as one epoch, so "every epoch" must be told in steps.
     for event in ("eval", "logging", "save"):
         if settings.get(f"{event}_strategy") == "epoch":

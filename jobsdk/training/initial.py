@@ -7,9 +7,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, set_seed
 
 from jobsdk.job import Job
+from jobsdk.layout import Layout
 from jobsdk.planning.model import find_model
 from jobsdk.planning.recipe import Setup
-from jobsdk.runtime.layout import Layout
 
 
 def write_initial(job: Job, layout: Layout, folder: Path, _: Setup) -> None:

@@ -18,11 +18,11 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from jobsdk.errors import JobsdkError
 from jobsdk.job import Job
+from jobsdk.layout import Layout
 from jobsdk.planning.memory import MERGED_SHARD_BYTES
 from jobsdk.planning.model import find_model
 from jobsdk.planning.recipe import Setup
 from jobsdk.progress import Meter
-from jobsdk.runtime.layout import Layout
 
 
 def merge(job: Job, layout: Layout, folder: Path, _: Setup) -> None:

@@ -11,9 +11,9 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from jobsdk.errors import JobsdkError
+from jobsdk.layout import Layout
 from jobsdk.progress import REPORT_SECONDS, Progress, log_metrics
 from jobsdk.runtime.checkpoints import RunState
-from jobsdk.runtime.layout import Layout
 from jobsdk.runtime.usage import report_worker
 from jobsdk.training import hardware
 

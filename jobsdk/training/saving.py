@@ -11,12 +11,12 @@ from torch import distributed
 
 from jobsdk.folders import size_of
 from jobsdk.job import Job
+from jobsdk.layout import Layout
 from jobsdk.planning.disk import checkpoint_limit
 from jobsdk.planning.recipe import optimiser_bytes
 from jobsdk.runtime import checkpoints, health, space
 from jobsdk.runtime.checkpoints import RunState
 from jobsdk.runtime.hosts import Hosts
-from jobsdk.runtime.layout import Layout
 from jobsdk.training.trainer import StoreTrainer
 
 _SENT_AT_ONCE = 2**26

@@ -65,8 +65,6 @@ class LanguageTrainer(StoreTrainer, SFTTrainer):
 
     def take_shortcuts(self, dtype: torch.dtype, *, keeps_documents_apart: bool) -> None:
         """Each must give what the model gives for a document alone, on all ranks."""
-        if self.args.label_smoothing_factor:  # it needs the model's own logits
-            return
         base, ids = self.base, list(range(100, 124))
         rows = [dict.fromkeys(("input_ids", "labels"), part) for part in (ids[:15], ids[15:])]
         alone, states = torch.tensor([ids[15:]]), list[torch.Tensor]()

@@ -10,11 +10,11 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from jobsdk.errors import JobsdkError
 from jobsdk.job import Job
+from jobsdk.layout import Layout
 from jobsdk.planning.schedule import SAVE_SECONDS
 from jobsdk.progress import note
 from jobsdk.runtime import checkpoints, deadline, health
 from jobsdk.runtime.checkpoints import RunState
-from jobsdk.runtime.layout import Layout
 from jobsdk.training.trainer import EvaluationCutShort, StoreTrainer
 
 

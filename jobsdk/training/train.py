@@ -18,12 +18,12 @@ from jobsdk.data.store import Store
 from jobsdk.errors import InputError, JobsdkError
 from jobsdk.job import Job
 from jobsdk.keys import CLASSIFIERS, OWN_SHAPE_TASKS
-from jobsdk.planning.recipe import Setup, count
+from jobsdk.layout import Layout
+from jobsdk.planning.recipe import Setup, count, takes_shortcuts
 from jobsdk.planning.schedule import make_schedule, worth_packing
 from jobsdk.progress import note
 from jobsdk.runtime import checkpoints, deadline
 from jobsdk.runtime.checkpoints import CheckpointManifest, RunState
-from jobsdk.runtime.layout import Layout
 from jobsdk.runtime.outcome import Ending
 from jobsdk.runtime.usage import report_worker
 from jobsdk.training import adapters, hardware
@@ -110,7 +110,7 @@ def build_trainer(job: Job, layout: Layout, folder: Path, setup: Setup) -> Train
     kind: Any = resolve_name(_TRAINERS.get(job.task, "jobsdk.training.sft:LanguageTrainer"))
     kind = type(kind.__name__, (ShardedTrainer, kind), {}) if sharded else kind
     trainer = kind(job, model, tokenizer, config, rows, held_out)
-    if is_language:
+    if takes_shortcuts(job):
         trainer.take_shortcuts(dtype, keeps_documents_apart=apart)
     if setup.compiled:
         compile_parts(model, dtype)

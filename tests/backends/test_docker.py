@@ -16,7 +16,7 @@ import notebooks
 import tiny
 from jobsdk import Job, RunFailed
 from jobsdk.backends import docker
-from jobsdk.runtime.layout import Layout
+from jobsdk.layout import Layout
 from shell import ROOT, cli, cli_json, output_of, until
 from standin_job import IMAGE_ENVIRONMENT
 

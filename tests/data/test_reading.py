@@ -18,7 +18,7 @@ from jobsdk.data.examples import Completion, Conversation, Text
 from jobsdk.data.files import BadRow
 from jobsdk.data.inputs import find_inputs
 from jobsdk.data.reading import Rows, objects_of
-from jobsdk.planning.sources import Reader
+from jobsdk.data.sources import Reader
 from tiny import chat
 
 ROW = json.dumps(chat("Hi", "Grüß dich"), ensure_ascii=False)

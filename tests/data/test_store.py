@@ -55,9 +55,7 @@ def test_packing_keeps_every_document_and_wastes_little(lengths):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_store_of_many_shards_gives_back_every_example(family, model, data, monkeypatch):
     monkeypatch.setattr(tasks, "CHUNK_BYTES", 1000)
-    monkeypatch.setattr(
-        "jobsdk.planning.torchless.helper", lambda *_, **__: nullcontext(operator.call)
-    )
+    monkeypatch.setattr("jobsdk.torchless.helper", lambda *_, **__: nullcontext(operator.call))
     manifest = jobsdk.prepare(model=model(family), data=data, max_length=96, output="store")
     assert manifest.splits["train"].shards > 2
     words = AutoTokenizer.from_pretrained(model(family))

@@ -144,6 +144,7 @@ def test_a_text_has_its_label_and_a_long_one_is_cut_and_counted(prepared, model)
         ([*TEXTS, {"text": "a", "label": ""}], {}, "line 9: the label is empty"),
         (TEXTS[::2], {}, "Every label is 'owl'"),
         (TEXTS, {"labels": "owl,dog"}, "'cat' is not among the 2 in labels"),
+        (TEXTS, {"task": "text", "columns": {"label": "label"}}, "is for task=text_classification"),
         (TEXTS, {"method": "qlora"}, "trains every weight, so remove method=qlora"),
         (TEXTS, {"early_stopping_patience": 2}, "needs eval_data or eval_share"),
         (TEXTS, {"task": "Token-Classification"}, "needs `tokens` and `ner_tags`"),
@@ -156,6 +157,12 @@ def test_a_text_has_its_label_and_a_long_one_is_cut_and_counted(prepared, model)
 def test_labels_that_would_train_the_wrong_thing_are_refused(prepared, rows, settings, message):
     with pytest.raises(InputError, match=message):
         prepared(rows, **settings)
+
+
+def test_a_named_label_makes_a_classifier_of_a_language_model_too(prepared):
+    rows = [{"said": row["text"], "kind": row["label"]} for row in TEXTS]
+    manifest, _ = prepared(rows, "llama", columns={"text": "said", "label": "kind"})
+    assert (manifest.task, manifest.labels) == ("text_classification", ["cat", "owl"])
 
 
 def test_a_line_with_other_columns_is_named(prepared):

@@ -10,9 +10,9 @@ from itertools import accumulate
 import pytest
 
 from jobsdk import InputError
+from jobsdk.layout import Layout
 from jobsdk.runtime import checkpoints, space
 from jobsdk.runtime.health import Rollbacks, diagnose
-from jobsdk.runtime.layout import Layout
 from shell import small_disk
 
 

@@ -6,8 +6,8 @@ from accelerate.state import AcceleratorState
 
 import jobsdk
 from jobsdk import Job
+from jobsdk.layout import Layout
 from jobsdk.planning.recipe import Setup
-from jobsdk.runtime.layout import Layout
 from jobsdk.training.train import build_trainer
 
 ALONE = Setup()

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, BertConfig, BertLMHeadModel, Bits
 import jobsdk
 import tiny
 from jobsdk import InputError, Job, JobsdkError
+from jobsdk.layout import Layout
 from jobsdk.planning.recipe import Setup
 from jobsdk.runtime import checkpoints
-from jobsdk.runtime.layout import Layout
 from jobsdk.training import hardware, loading
 from jobsdk.training.arguments import compute_dtype, typed_trainer_args
 from jobsdk.training.isolation import keeps_documents_apart
@@ -172,6 +172,7 @@ def test_precision_is_bf16_only_where_it_is_native(monkeypatch):
     [
         ({"weight_decai": 0.1}, "Did you mean weight_decay"),
         ({"weight_decay": "much"}, "trainer_args.weight_decay='much'"),
+        ({"metric_for_best_model": "f1"}, "is not measured. Name one of: loss"),
         ({"lr_scheduler_type": "cosin"}, "cosin"),
     ],
 )

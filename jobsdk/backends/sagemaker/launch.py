@@ -18,14 +18,14 @@ from jobsdk.backends.sagemaker.validation import check_request
 from jobsdk.data import report
 from jobsdk.data.folder import Folder
 from jobsdk.data.inputs import everything
-from jobsdk.data.keeping import copy_store, find_store
-from jobsdk.data.preparation import prepare_here
 from jobsdk.errors import InputError
 from jobsdk.folders import home
+from jobsdk.keeping import copy_store, find_store
 from jobsdk.keys import on_s3
 from jobsdk.locations import is_remote
 from jobsdk.planning.code import own_code
 from jobsdk.planning.facts import Facts, job_file
+from jobsdk.preparation import prepare_here
 from jobsdk.remedies import with_remedy
 from jobsdk.runtime import handover
 

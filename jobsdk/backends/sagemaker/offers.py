@@ -11,18 +11,18 @@ from typing import TypeVar
 from jobsdk.aws import market
 from jobsdk.aws.clients import Aws
 from jobsdk.backends.sagemaker.cpu_job import CpuJob, plan_cpu_job
+from jobsdk.caches import DEFAULT_SCRATCH
 from jobsdk.combinations import MAX_RUNTIME_SECONDS
 from jobsdk.display import dollars, duration
 from jobsdk.errors import JobsdkError
 from jobsdk.job import Job
+from jobsdk.layout import DEFAULT_ROOT, Layout
 from jobsdk.planning import disk
 from jobsdk.planning.facts import Facts
 from jobsdk.planning.forecast import Forecast, forecast
 from jobsdk.planning.instances import USABLE_DISK, Instance
 from jobsdk.planning.ledger import peak
 from jobsdk.planning.timing import Range
-from jobsdk.runtime.caches import DEFAULT_SCRATCH
-from jobsdk.runtime.layout import DEFAULT_ROOT, Layout
 
 GRACE_SECONDS = 120  # from SageMaker's SIGTERM to its SIGKILL, and billed
 _LEAST_VOLUME_GB = 10

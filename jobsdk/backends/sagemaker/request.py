@@ -11,10 +11,10 @@ from jobsdk.backends.sagemaker.offers import Offer
 from jobsdk.backends.sagemaker.staging import Channel
 from jobsdk.combinations import MAX_RUNTIME_SECONDS
 from jobsdk.job import Job
+from jobsdk.layout import DEFAULT_ROOT, KEEP_IN_CHECKPOINTS, KEPT_STORES, PREPARE_TO
 from jobsdk.planning.code import ENTRY_SCRIPT
 from jobsdk.progress import LOG_METRICS, METRICS_PREFIX
 from jobsdk.runtime import container, deadline, tokens
-from jobsdk.runtime.layout import DEFAULT_ROOT, KEEP_IN_CHECKPOINTS, KEPT_STORES, PREPARE_TO
 
 MODEL = "JOBSDK_MODEL"
 """Names the model to a machine that has only the job's description."""

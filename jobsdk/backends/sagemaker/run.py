@@ -18,12 +18,12 @@ from jobsdk.backends.sagemaker.request import MODEL, PREPARED_FIRST, PRICE
 from jobsdk.errors import JobsdkError, Unreachable
 from jobsdk.folders import filling, holds_data
 from jobsdk.keys import on_s3
+from jobsdk.layout import HISTORY
 from jobsdk.planning import disk
 from jobsdk.planning.instances import instances
 from jobsdk.progress import METRICS_PREFIX, Progress
 from jobsdk.remedies import with_remedy
 from jobsdk.runtime import deadline
-from jobsdk.runtime.layout import HISTORY
 from jobsdk.status import State, Status
 
 _STATES: dict[str, State] = {"Completed": "completed", "Failed": "failed", "Stopped": "stopped"}

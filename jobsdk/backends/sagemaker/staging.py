@@ -10,9 +10,9 @@ from typing import Literal
 
 from jobsdk.aws import s3
 from jobsdk.aws.clients import Aws, Denied
+from jobsdk.data.sources import Source
 from jobsdk.keys import on_s3
 from jobsdk.planning.forecast import is_streamed
-from jobsdk.planning.sources import Source
 
 
 @dataclass(frozen=True)

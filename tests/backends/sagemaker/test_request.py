@@ -10,8 +10,8 @@ import jobsdk
 import tiny
 from jobsdk import InputError
 from jobsdk.backends.sagemaker import staging
+from jobsdk.caches import CACHE_VARIABLES
 from jobsdk.planning.instances import instances
-from jobsdk.runtime.caches import CACHE_VARIABLES
 from shell import cli_json
 
 ROW = json.dumps(tiny.chat("Name a cat", "the owl")).encode() + b"\n"

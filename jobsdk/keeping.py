@@ -7,16 +7,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
+from jobsdk import torchless
 from jobsdk.data import recipe, tasks
 from jobsdk.data.folder import Folder
 from jobsdk.data.inputs import MANIFEST, Inputs, everything, find_inputs
 from jobsdk.data.manifest import Manifest
+from jobsdk.data.sources import connect
 from jobsdk.data.writer import Order, write_store
 from jobsdk.errors import InputError
 from jobsdk.folders import make_folder, size_of
 from jobsdk.keys import on_s3
-from jobsdk.planning import disk, torchless
-from jobsdk.planning.sources import connect
+from jobsdk.planning import disk
 from jobsdk.progress import note
 
 _LOCK = ".lock"

@@ -5,14 +5,15 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from jobsdk import torchless
 from jobsdk.data import report
 from jobsdk.data.folder import Folder
-from jobsdk.data.keeping import keep_store
 from jobsdk.data.manifest import Manifest
 from jobsdk.data.writer import Order
 from jobsdk.errors import InputError
 from jobsdk.jobfile import JobSource, as_job
-from jobsdk.planning import disk, machine, torchless
+from jobsdk.keeping import keep_store
+from jobsdk.planning import disk, machine
 from jobsdk.planning.amounts import refuse_overlong
 from jobsdk.planning.facts import Facts, gather
 from jobsdk.planning.model import OWN_LOGIN

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from jobsdk.caches import DEFAULT_SCRATCH, SCRATCH
 from jobsdk.locations import split_pattern
-from jobsdk.runtime.caches import DEFAULT_SCRATCH, SCRATCH
 
 ROOT = "JOBSDK_ROOT"
 DEFAULT_ROOT = "/opt/ml"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jobsdk.errors import InputError
 from jobsdk.job import Job
-from jobsdk.runtime.layout import DEFAULT_ROOT
+from jobsdk.layout import DEFAULT_ROOT
 
 _CODE_AND_SETTINGS = (".py", ".sh", ".yaml", ".yml", ".json", ".toml")
 # A new /opt for these processes alone. The working folder still leads to the one beneath it.

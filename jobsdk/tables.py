@@ -11,6 +11,8 @@ from pydantic_core import PydanticSerializationError, to_json
 from jobsdk.errors import InputError
 from jobsdk.folders import home, make_folder
 
+NAMED = "{} (names)"
+"""The field that has a column's numbers by name, where the data knows its names."""
 _AT_ONCE = 1000
 
 
@@ -39,13 +41,32 @@ def _rows(table: Any) -> Iterator[Any]:
     elif hasattr(table, "iter_rows"):
         yield from table.iter_rows(named=True)
     elif hasattr(table, "features"):
-        from jobsdk.data.arrow_rows import without_nulls
-        from jobsdk.data.labels import with_names
-
         features = table.features.to_dict() if table.features else {}
         yield from (with_names(without_nulls(row), features) for row in table)
     else:
         yield from table
+
+
+def with_names(row: dict[str, Any], features: Mapping[str, Any]) -> dict[str, Any]:
+    """`features` are those of a `datasets.Dataset`, as JSON."""
+    for column, feature in features.items():
+        inner = feature.get("feature", feature) if isinstance(feature, dict) else None
+        if (
+            isinstance(inner, dict)
+            and inner.get("names")
+            and (given := row.get(column)) is not None
+        ):
+            names = dict(enumerate(inner["names"]))
+            row[NAMED.format(column)] = (
+                [names.get(n, n) for n in given] if type(given) is list else names.get(given, given)
+            )
+    return row
+
+
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_nulls(member) for key, member in value.items() if member is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def _line(row: Any) -> bytes:

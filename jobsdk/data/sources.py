@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pathspec import GitIgnoreSpec
 
-from jobsdk.errors import InputError, JobsdkError, did_you_mean
+from jobsdk.errors import InputError, JobsdkError, Unreadable, did_you_mean
 from jobsdk.keys import on_s3
 from jobsdk.locations import is_remote, on_hub, split_pattern
 
@@ -60,10 +60,6 @@ class Source:
         return replace(self, files=files, has_others=self.has_others or files != self.files)
 
 
-class Unreadable(InputError):
-    """A file is listed and not given. The job's role may read what its caller may not."""
-
-
 class Reader:
     """Byte ranges of the files in a folder: here, on S3 or on the Hub. Threads may share one."""
 
@@ -88,7 +84,7 @@ class Reader:
 
     def _read(self, location: str, start: int, end: int) -> bytes:
         if on_hub(location):
-            from jobsdk.data.hub import read_range
+            from jobsdk.data.hub_files import read_range
 
             return read_range(location, start, end)
         if on_s3(location):
