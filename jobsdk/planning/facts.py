@@ -24,6 +24,7 @@ from jobsdk.planning.census import Census, take_census
 from jobsdk.planning.headers import read_shapes
 from jobsdk.planning.model import HubAccess, ModelFiles, find_model
 from jobsdk.planning.own_script import OwnScript, look_at_script
+from jobsdk.planning.recipe import KEEP_BEST, keeps_best
 from jobsdk.planning.schedule import count_workers
 from jobsdk.planning.shapes import Shapes
 
@@ -179,9 +180,19 @@ def gather(job: Job, access: HubAccess, *, needs_weights: bool = True) -> Facts:
         return replace(examine(job, model, inputs, call), own=own)
 
 
-def _evaluates(job: Job, store: Manifest | None) -> bool:
+def _with_best(job: Job, store: Manifest | None) -> Job:
+    """Written into the job, since on SageMaker it may get a store and no eval_data."""
     has_rows = job.eval_data or job.eval_share or (store and "eval" in store.splits)
-    return bool(has_rows) and job.trainer_args.get("eval_strategy") != "no"
+    strategies = (job.trainer_args.get(f"{event}_strategy") for event in ("eval", "save"))
+    can = bool(has_rows) and "no" not in strategies
+    if not can and (job.early_stopping_patience or keeps_best(job)):
+        raise InputError(
+            f"{'early_stopping_patience' if job.early_stopping_patience else KEEP_BEST} needs "
+            'eval_data or eval_share, and no eval_strategy or save_strategy of "no".'
+        )
+    if can and (job.classifies or job.early_stopping_patience):
+        return job.replace(trainer_args={KEEP_BEST: True} | job.trainer_args)
+    return job
 
 
 def examine(
@@ -197,8 +208,7 @@ def examine(
         store = given_store.read(job, inputs)
         job = with_task(job, inputs, store, generates=generates(model.config.get("architectures")))
         check_task(job)
-        if job.early_stopping_patience and not _evaluates(job, store):
-            raise InputError("early_stopping_patience needs eval_data or eval_share. Set one.")
+        job = _with_best(job, store)
         limited = job.replace(max_length=store.max_length) if store else job
         census = call(take_census, limited, model.folder, inputs)
         if store:

@@ -9,6 +9,7 @@ from jobsdk.keys import OWN_SHAPE_TASKS, TRUE
 from jobsdk.planning.shapes import Shapes
 
 Placement = Literal["single", "ddp", "fsdp", "spread"]
+KEEP_BEST = "load_best_model_at_end"
 SCORED_LENGTH = 768
 """On a CPU, a document up to so long keeps its attention scores, which is quicker."""
 
@@ -101,10 +102,7 @@ def may_park(job: Job, setup: Setup) -> bool:
 
 def keeps_best(job: Job) -> bool:
     """Whether the result is the checkpoint with the best evaluation."""
-    asked = (job.trainer_args.get(f"{event}_strategy") for event in ("eval", "save"))
-    evaluates = job.classifies and (job.eval_data or job.eval_share)
-    usual = bool(job.early_stopping_patience or evaluates) and "no" not in asked
-    return flag(job, "load_best_model_at_end", default=usual)
+    return flag(job, KEEP_BEST, default=False)
 
 
 def loss_tile_rows(vocabulary: int, *, large: bool) -> int:

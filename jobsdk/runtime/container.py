@@ -12,6 +12,7 @@ from collections.abc import MutableMapping
 from pathlib import Path
 
 from jobsdk.caches import container_cache_variables
+from jobsdk.keys import CLASSIFIERS
 from jobsdk.layout import DEFAULT_ROOT, Layout
 from jobsdk.progress import Progress
 from jobsdk.runtime import packages
@@ -46,7 +47,8 @@ def set_up(layout: Layout, entry_script: str) -> None:
         return
     code = Path(entry_script).parent
     sys.path.insert(1, str(layout.packages))  # a warm pool or a reused scratch has them already
-    if pins := packages.missing_pins(code / "requirements.txt"):
+    scores = json.loads(layout.job.read_bytes()).get("task") in CLASSIFIERS
+    if pins := packages.missing_pins(code / "requirements.txt", scores=scores):
         Progress(phase="install").report()
         packages.install(pins, layout.packages)
     prepend(os.environ, "PYTHONPATH", code, layout.packages)

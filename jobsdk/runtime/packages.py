@@ -17,12 +17,12 @@ _STACK = ("accelerate", "bitsandbytes", "peft", "transformers", "trl")
 _PIP = (sys.executable, "-m", "pip", "install", "--no-input", "--disable-pip-version-check")
 
 
-def missing_pins(requirements: Path) -> list[str]:
+def missing_pins(requirements: Path, *, scores: bool = False) -> list[str]:
+    """A job that `scores` labels needs a package that an older image of jobsdk's lacks."""
     lines = requirements.read_text().splitlines()
     pins = dict(line.split("==") for line in lines if line and not line.startswith("#"))
-    if all(map(_version, ("pydantic", "fastokens", "zstandard"))) and all(
-        _version(name) == pins[name] for name in _STACK
-    ):
+    needed = ("pydantic", "fastokens", "zstandard", *["seqscore"] * scores)
+    if all(map(_version, needed)) and all(_version(name) == pins[name] for name in _STACK):
         return []
     return [f"{name}=={version}" for name, version in pins.items() if _version(name) != version]
 

@@ -23,7 +23,7 @@ from jobsdk.planning.forecast import Forecast, check_data
 from jobsdk.planning.here import judge
 from jobsdk.planning.machine import Gpu, Machine, this_machine, torch_may_have_cuda
 from jobsdk.planning.model import find_model
-from jobsdk.planning.recipe import Setup
+from jobsdk.planning.recipe import KEEP_BEST, Setup
 from jobsdk.preparation import prepare_here
 from jobsdk.progress import Meter, Progress, note
 from jobsdk.runtime import checkpoints, container, packages, script, space, tokens
@@ -104,7 +104,8 @@ def _ask_torch(*, free: bool) -> list[Gpu]:
 def _check_trainer(facts: Facts, layout: Layout) -> None:
     """The workers check `trainer_args` too, so it is done here only if they are long in coming."""
     job = facts.job
-    if job.trainer_args and (facts.missing_bytes or facts.data_bytes > _QUICK_DATA_BYTES):
+    is_long = facts.missing_bytes or facts.data_bytes > _QUICK_DATA_BYTES
+    if job.trainer_args.keys() - {KEEP_BEST} and is_long:
         check = "jobsdk.training.arguments:check_trainer_args"
         run_workers(check, job, layout, facts.model.folder, Hosts(), Setup())
     os.environ.update(trackers.variables(job, layout) | dict(os.environ))

@@ -55,7 +55,9 @@ def run_workers(
     if setup.processes == 1 and setup.placement != "spread":
         # Trainer spreads one process over all the GPUs that it sees, which TRL refuses.
         environment["CUDA_VISIBLE_DEVICES"] = os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    decided = {"revision": job.revision, "model": str(model), "setup": asdict(setup)}
+    # What the pre-flight may have found, where the client could not read the model or the data.
+    found = job.model_dump(include={"revision", "task", "trainer_args"})
+    decided = {"settings": found, "model": str(model), "setup": asdict(setup)}
     command = [
         *hosts.python(setup.processes),
         "-m",
@@ -111,7 +113,7 @@ def _be_worker() -> None:
         main, decided = resolve_name(sys.argv[1]), json.loads(sys.argv[2])
         gc.freeze()
         gc.enable()
-        job = read_job(layout).replace(revision=decided["revision"])
+        job = read_job(layout).replace(**decided["settings"])
         ending = main(job, layout, Path(decided["model"]), Setup(**decided["setup"]))
         (layout.worker_states / (ending or Ending.DONE)).touch()
         code = 0

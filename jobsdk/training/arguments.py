@@ -123,11 +123,6 @@ def make_config(job: Job, schedule: Schedule, layout: Layout, *, evaluate: bool)
             settings |= {f"{event}_strategy": "steps", f"{event}_steps": schedule.epoch_steps}
     # Otherwise the saves go by the clock and the best score, and the trainer adds one at the end.
     settings["save_steps"] = job.save_steps or settings.get("save_steps", schedule.steps)
-    if keeps_best(job) and "no" in (settings["eval_strategy"], settings.get("save_strategy")):
-        raise InputError(
-            "trainer_args.load_best_model_at_end needs evaluations and checkpoints. Set eval_data "
-            'or eval_share, and no strategy of "no".'
-        )
     try:
         config = _kind(job)(**settings)
     except (ValueError, TypeError) as error:

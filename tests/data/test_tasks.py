@@ -129,7 +129,9 @@ def test_a_text_has_its_label_and_a_long_one_is_cut_and_counted(prepared, model)
     assert sorted((item["input_ids"], named(manifest, item)) for item in items) == sorted(expected)
     assert manifest.notes == ["1 texts were cut to max_length=64."]
     assert jobsdk.open_store("store").collator(items[:3])["labels"].shape == (3,)
-    assert jobsdk.plan(model=model("bert"), data="store").job.task == "text_classification"
+    prepared("a.csv", "bert", eval_share=0.3)
+    job = jobsdk.plan(model=model("bert"), data="store").job
+    assert (job.task, job.trainer_args) == ("text_classification", {"load_best_model_at_end": True})
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ def build(model, job, monkeypatch):
         layout.output_data.mkdir(parents=True)
         layout.checkpoints.mkdir()
         jobsdk.prepare(spec, output=layout.store)
+        spec = jobsdk.plan(spec).job if spec.early_stopping_patience else spec
         build.again = lambda: build_trainer(spec, layout, folder, setup)
         return build.again().trainer
 
