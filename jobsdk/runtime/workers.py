@@ -110,10 +110,12 @@ def _be_worker() -> None:
     _keep_socket_paths_short()
     try:
         gc.disable()  # looking through the libraries' objects adds seconds to the start and the end
-        main, decided = resolve_name(sys.argv[1]), json.loads(sys.argv[2])
+        decided = json.loads(sys.argv[2])
+        job = read_job(layout).replace(**decided["settings"])
+        resolve_name("jobsdk.training.libraries:load")(job)
+        main = resolve_name(sys.argv[1])
         gc.freeze()
         gc.enable()
-        job = read_job(layout).replace(**decided["settings"])
         ending = main(job, layout, Path(decided["model"]), Setup(**decided["setup"]))
         (layout.worker_states / (ending or Ending.DONE)).touch()
         code = 0

@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import AutoTokenizer, TokenizersBackend
 
 import jobsdk
 import tiny
@@ -73,8 +75,8 @@ def test_a_store_of_many_shards_gives_back_every_example(family, model, data, mo
 
 def test_a_vocabulary_past_16_bits_is_stored_whole(tmp_path):
     folder = tiny.save_model("falcon", tmp_path / "wide")
-    words = tiny.tokenizer("falcon")
-    words.add_tokens([f"<{i}>" for i in range(66_000)])
+    backend = Tokenizer(WordLevel({f"<{i}>": i for i in range(66_000)}, "<0>"))
+    words = TokenizersBackend(tokenizer_object=backend, eos_token="<1>")
     words.save_pretrained(folder)
     settings = {"model": folder, "data": tiny.write_jsonl(tmp_path / "d", [{"text": "<65999>"}])}
     with pytest.raises(InputError, match="only 384 embeddings"):
