@@ -4,6 +4,7 @@ import re
 import zlib
 from collections import Counter
 from typing import Any
+from unicodedata import normalize
 
 from jobsdk.data.files import BadRow
 from jobsdk.errors import InputError
@@ -24,6 +25,7 @@ def read_label(value: Any, job: Job) -> str:
     if type(value) not in (str, int, bool):
         raise BadRow(f"a label must be one name or whole number, not {value!r:.40}.")
     name = str(value).lower() if type(value) is bool else str(value).strip()
+    name = name if name in job.labels else normalize("NFC", name)
     if job.labels and name not in job.labels and name.isdecimal() and int(name) < len(job.labels):
         name = job.labels[int(name)]
     if not name or name == "-1":
@@ -69,7 +71,7 @@ def in_order(job: Job, counts: Counter[str]) -> list[str]:
         )
     spellings: dict[Any, str] = {}
     for name in names:
-        for key in (key_of(name), name if job.labels else name.casefold()):
+        for key in (key_of(name), name if job.labels else _plainly(name)):
             if (other := spellings.setdefault(key, name)) != name:
                 raise InputError(
                     f"The labels {other!r} ({counts[other]:,} times) and {name!r} "
@@ -82,6 +84,10 @@ def in_order(job: Job, counts: Counter[str]) -> list[str]:
             "others, with B- or I-. If it is a title or a header, remove that line."
         )
     return names
+
+
+def _plainly(name: str) -> str:
+    return normalize("NFKC", name).casefold().rstrip(".") or name
 
 
 def _natural(name: str) -> list[Any]:

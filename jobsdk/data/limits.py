@@ -1,10 +1,11 @@
 """What the model's config allows, and the jobs that it rules out."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jobsdk.data.shards import TokenType
 from jobsdk.errors import InputError
@@ -63,21 +64,22 @@ def _load_config(job: Job, folder: Path) -> "PreTrainedConfig":
         raise InputError(f"Cannot load the config of model={job.model}: {reason}") from None
 
 
-def generates(classes: list[str] | None) -> bool:
+def generates(config: Mapping[str, Any]) -> bool:
     """By name, since transformers' own table needs torch. BERT and its kin would load as causal
     models, and then read the answer ahead."""
-    return not classes or any(str(name).endswith(_GENERATORS) for name in classes)
+    classes = config.get("architectures") or []
+    has_own_code = "AutoModelForCausalLM" in (config.get("auto_map") or ())
+    return has_own_code or not classes or any(str(name).endswith(_GENERATORS) for name in classes)
 
 
 def _check_kind(job: Job, config: "PreTrainedConfig") -> None:
     classes = config.architectures or []
-    is_causal = generates(classes) or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     has_two_halves = getattr(config, "is_encoder_decoder", False)
-    if not job.classifies and (has_two_halves or not is_causal):
+    if not job.classifies and (has_two_halves or not generates(config.to_dict())):
         raise InputError(
             f"model={job.model} is a {' '.join(classes) or config.model_type}, not a causal "
-            "language model. For a classifier, set task=text_classification or "
-            "task=token_classification."
+            "language model. A classifier needs labels in the data, and task=text_classification "
+            "or task=token_classification if they are not found."
         )
     stored = getattr(config, "quantization_config", None)
     if stored and not (stored.get("load_in_4bit") and job.method == "qlora" and not job.merge):

@@ -9,6 +9,7 @@ from jobsdk.data.sources import Reader, Source
 from jobsdk.errors import Unreadable
 from jobsdk.job import Job
 from jobsdk.keys import CLASSIFIERS, OWN_SHAPE_TASKS, TASK_OF_COLUMN
+from jobsdk.locations import CONLL, suffix_of
 
 
 def with_task(job: Job, inputs: Inputs, store: Manifest | None, *, generates: bool) -> Job:
@@ -19,10 +20,13 @@ def with_task(job: Job, inputs: Inputs, store: Manifest | None, *, generates: bo
         return job.replace(task=named)
     if store:
         return job.replace(task=store.task) if store.task in OWN_SHAPE_TASKS else job
-    for task in (None, "dpo", "token_classification") if generates else CLASSIFIERS:
-        with suppress(Unreadable):
-            if _suits(job.model_copy(update={"task": task}), inputs["train"][0]):
+    source = inputs["train"][0]
+    with suppress(Unreadable):
+        for task in (None, "dpo", "token_classification") if generates else (*CLASSIFIERS, None):
+            if _suits(job.model_copy(update={"task": task}), source):
                 return job.replace(task=task)
+        if not generates:  # reading it as a classifier's data will say what it lacks
+            return job.replace(task=CLASSIFIERS[suffix_of(next(iter(source.files))) not in CONLL])
     return job
 
 

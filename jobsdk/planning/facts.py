@@ -206,7 +206,7 @@ def examine(
         disk.check([disk.Write("tokenizer", small, model.folder, "scratch")])
         model.download(model.small_files)
         store = given_store.read(job, inputs)
-        job = with_task(job, inputs, store, generates=generates(model.config.get("architectures")))
+        job = with_task(job, inputs, store, generates=generates(model.config))
         check_task(job)
         job = _with_best(job, store)
         limited = job.replace(max_length=store.max_length) if store else job

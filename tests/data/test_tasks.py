@@ -144,6 +144,8 @@ def test_a_text_has_its_label_and_a_long_one_is_cut_and_counted(prepared, model)
         ),
         ([*TEXTS, {"text": "a", "label": ["owl"]}], {}, "line 9: a label must be one name"),
         ([*TEXTS, {"text": "a", "label": ""}], {}, "line 9: the label is empty"),
+        ([*TEXTS, {"text": "a", "label": "\uff4fwl."}], {}, "look like one"),
+        ([{"said": "a", "kind": "b"}], {}, "columns.text=... columns.label=..."),
         (TEXTS[::2], {}, "Every label is 'owl'"),
         (TEXTS, {"labels": "owl,dog"}, "'cat' is not among the 2 in labels"),
         (TEXTS, {"task": "text", "columns": {"label": "label"}}, "is for task=text_classification"),
