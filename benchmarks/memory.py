@@ -306,6 +306,7 @@ def one(folder, settings):
         held = [*own, *(state.absmax for state in states), *(c for c in copies if c is not None)]
         peak = (_tracked if setup.processes > 1 else _profiled)(trainer, held)
     recipe = predict(job.model, job, job.max_length, setup, on_gpu=on_gpu, bf16=hardware.has_bf16())
+    recipe = replace(recipe, longest_document=trainer.train_dataset.store.split.longest_document)
     if trainer.is_world_process_zero():
         (folder / "figures").write_text(json.dumps([tensor_bytes(recipe), peak]))
 

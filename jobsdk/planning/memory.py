@@ -254,12 +254,17 @@ class _Step:
     def _scores(self, *, kept: bool) -> float:
         """Bytes a token for the mask or, without a fused kernel, for every head's scores."""
         recipe, shapes = self._recipe, self._shapes
-        if recipe.by_document and not (recipe.on_gpu or shapes.attention_dropout):
-            return shapes.heads * min(recipe.length, SCORED_LENGTH) * (recipe.width if kept else 8)
-        if shapes.fused_attention and (recipe.on_gpu or not shapes.attention_dropout):
-            return recipe.length * recipe.width * (kept and not recipe.by_document)
+        is_fused = shapes.fused_attention and (recipe.on_gpu or not shapes.attention_dropout)
         each = 4 + 2 * recipe.width if kept else 8
-        return shapes.heads * recipe.length * each
+        if not recipe.by_document:
+            return recipe.length * (recipe.width * kept if is_fused else shapes.heads * each)
+        seen = min(recipe.length, recipe.longest_document)
+        if is_fused:
+            seen, each = (
+                min(seen, SCORED_LENGTH * (not recipe.on_gpu)),
+                recipe.width if kept else 12,
+            )
+        return shapes.heads * seen * each * (1 if kept else seen / self._tokens)  # one at a time
 
     def _loss(self, tokens: int) -> float:
         recipe, shapes, width = self._recipe, self._shapes, self._recipe.width

@@ -50,7 +50,7 @@ def fit(job: Job, shapes: Shapes, data: Amount, max_length: int, machine: Machin
 
     def attempt(setup: Setup) -> Fit:
         ranks = setup.processes * machine.hosts
-        recipe = Recipe(job, shapes, setup, ranks, length, on_gpu, machine.bf16)
+        recipe = Recipe(job, shapes, setup, ranks, length, on_gpu, machine.bf16, data.longest)
         if setup.placement == "spread" and not setup.layers:
             layers = memory.spread_layers(recipe, len(machine.gpus))
             recipe = replace(recipe, setup=replace(setup, layers=layers))

@@ -1,5 +1,6 @@
 """The choices that decide a training step's memory and time."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -44,6 +45,7 @@ class Recipe:
     """Of the longest row, padded."""
     on_gpu: bool
     native_bf16: bool
+    longest_document: float = math.inf
 
     @property
     def full(self) -> bool:
