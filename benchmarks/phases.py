@@ -38,14 +38,12 @@ def timeline(way, job, folder):
         seen.setdefault(status.phase, time.time())
         time.sleep(0.05)
     ended, (line,) = time.time(), run.metrics()
-    logged = (output / "metrics.jsonl").stat().st_mtime
     saved = next(output.glob("checkpoints/*/jobsdk-checkpoint.json")).stat().st_mtime
     return {
         "submit": seen["submitted"] - began,
         "check and prepare": seen["load"] - seen["submitted"],
         "import and load": seen["train"] - seen["load"],
-        "evaluate": logged - seen["train"] - line["seconds"],
-        "save": saved - logged,
+        "evaluate and save": saved - seen["train"] - line["seconds"],
         "merge": ended - seen["export"],
     }
 
